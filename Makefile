@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Engines get environments of their own, outside the checkout.
+ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout
+BIN = $(VENV)/bin
+
+.PHONY: install demo lint test test-vllm
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/rollout train quickstart $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-vllm: install
+	PYTHON=$(PYTHON) sh tests/environments/vllm.sh $(ENGINES)/vllm
+	ROLLOUT_VLLM_PYTHON=$(ENGINES)/vllm/bin/python $(BIN)/pytest -m vllm $(ARGS)

@@ -1,0 +1,33 @@
+"""Collects token ids and logprobs from inference engines, as trajectories for reinforcement learning."""
+
+from rollout.agents import single_turn
+from rollout.blocking import BlockingClient
+from rollout.client import Client
+from rollout.episodes import collect
+from rollout.errors import RolloutError
+from rollout.fleet import Endpoint, Fleet
+from rollout.records import Completion, Row, Task, Trajectory
+from rollout.sampling import Sampling
+from rollout.session import Session
+from rollout.stream import Stream
+from rollout.task_files import read_tasks
+from rollout.transport import Limits
+
+__all__ = [
+    "BlockingClient",
+    "Client",
+    "Completion",
+    "Endpoint",
+    "Fleet",
+    "Limits",
+    "RolloutError",
+    "Row",
+    "Sampling",
+    "Session",
+    "Stream",
+    "Task",
+    "Trajectory",
+    "collect",
+    "read_tasks",
+    "single_turn",
+]

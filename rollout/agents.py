@@ -1,0 +1,44 @@
+"""Ready agents."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+
+from rollout.errors import require
+from rollout.records import Completion, Task
+from rollout.scores import read_score
+from rollout.session import Agent, Score, Session, encode_task_prompt
+from rollout.tasks import find_prompt
+
+Reward = Callable[[Task, Completion], Score | Awaitable[Score]]
+
+
+def single_turn(reward: Reward | None, *, prompt_field: str | None = None, system: str | None = None) -> Agent:
+    """An agent that answers a task's prompt once, and scores it with `reward(task, completion)`.
+
+    `reward` may be sync, and then runs in a thread, or async. With None, episodes have no reward.
+    `system` is the system message for prompts that do not bring their own.
+    """
+    require(reward is None or callable(reward), f"reward must be a function or None, not {reward!r}")
+
+    async def agent(session: Session, task: Task) -> Score | None:
+        prompt_ids = await encode_task_prompt(session, find_prompt(task, prompt_field), system)
+        completion = await session.generate(prompt_ids)
+        if reward is None:
+            return None
+        if inspect.iscoroutinefunction(reward):
+            score = reward(task, completion)
+        else:
+            score = await asyncio.to_thread(_call_sync, reward, task, completion)
+        total, parts = read_score(await score if inspect.isawaitable(score) else score)
+        return parts or total
+
+    return agent
+
+
+def _call_sync(reward: Reward, task: Task, completion: Completion) -> Score | Awaitable[Score]:
+    try:
+        return reward(task, completion)
+    # A future cannot carry StopIteration, and SystemExit would end the event loop.
+    except (StopIteration, SystemExit) as error:
+        raise RuntimeError(f"the reward function raised {error!r}") from error

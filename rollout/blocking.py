@@ -1,0 +1,116 @@
+"""The client for code that is not async. Its event loop has its own thread, so it works in a notebook too."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine, Generator, Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+from rollout.client import DEFAULT_SAMPLING, Client
+from rollout.engine import Counters
+from rollout.episodes import collect
+from rollout.errors import RolloutError
+from rollout.fleet import Fleet
+from rollout.model import Prompt
+from rollout.records import Completion, Group, Task
+from rollout.sampling import Sampling
+from rollout.session import Agent
+from rollout.stream import Stream
+from rollout.weights import WeightUpdate
+
+T = TypeVar("T")
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+class BlockingClient:
+    """`Client`, `collect` and `Stream` as plain calls, with the same options. Use it with `with`."""
+
+    def __init__(self, engines: Fleet | str | Sequence[str], **options: Any) -> None:
+        self._client = Client(engines, **options)
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def __enter__(self) -> Self:
+        if self._loop:
+            raise RolloutError("this client is already open")
+        self._loop = new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-client", daemon=True)
+        self._thread.start()
+        try:
+            self._wait(self._client.__aenter__())
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._loop:
+            return
+        try:
+            self._wait(self._close())
+        finally:
+            loop, self._loop = self._loop, None
+            loop.call_soon_threadsafe(loop.stop)
+            self._thread.join()
+            loop.close()
+
+    @property
+    def version(self) -> int:
+        return self._client.version
+
+    @property
+    def counters(self) -> Counters:
+        return self._client.counters
+
+    def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
+        return self._wait(self._client.generate(prompt, sampling))
+
+    def collect(self, agent: Agent, tasks: Iterable[Task], **options: Any) -> list[Group]:
+        return self._wait(collect(self._client, agent, tasks, **options))
+
+    def stream(self, agent: Agent, tasks: Iterable[Task], **options: Any) -> Generator[list[Group]]:
+        return self._steps(Stream(self._client, agent, tasks, **options))
+
+    def load_weights(self, folder: str | os.PathLike[str], version: int, **options: Any) -> WeightUpdate:
+        return self._wait(self._client.load_weights(folder, version, **options))
+
+    def _steps(self, stream: Stream) -> Generator[list[Group]]:
+        async def next_step() -> list[Group] | None:
+            return await anext(stream, None)
+
+        self._wait(stream.__aenter__())
+        try:
+            while groups := self._wait(next_step()):
+                yield groups
+        finally:
+            if self._loop:
+                self._wait(stream.__aexit__())
+
+    async def _close(self) -> None:
+        interrupted = [task for task in asyncio.all_tasks() if task.cancelling()]
+        await asyncio.gather(*interrupted, return_exceptions=True)
+        await self._client.__aexit__()
+        leftovers = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in leftovers:
+            task.cancel()
+        await asyncio.gather(*leftovers, return_exceptions=True)
+
+    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        if not self._loop:
+            call.close()
+            raise RolloutError("the client is not open: use it inside `with BlockingClient(...) as client`")
+        if threading.current_thread() is self._thread:
+            call.close()
+            raise RolloutError("a blocking call inside an agent would wait for itself: await the session")
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return future.result()
+        finally:
+            # After Ctrl-C, this ends the call's requests.
+            future.cancel()

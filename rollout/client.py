@@ -1,0 +1,180 @@
+"""The asyncio client: prompts in, checked token ids and logprobs out."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, Self, cast
+
+from rollout.dialects import Dialect, Preferences, find_dialect
+from rollout.engine import Counters, Engine
+from rollout.errors import InputError, RolloutError, require
+from rollout.fleet import Fleet, UrlFleet
+from rollout.generation import Generation
+from rollout.model import Model, Prompt
+from rollout.records import Completion, TokenIds
+from rollout.router import Router
+from rollout.sampling import Sampling
+from rollout.transport import Limits, Link, Pools
+from rollout.weights import Check, Probe, WeightUpdate, probe_prompt, update_engines
+
+DEFAULT_SAMPLING = Sampling()
+
+
+class Client:
+    """Generates on one or more engines that serve the same model. Use it with `async with`.
+
+    Args:
+        engines: What `launch()` returned, a URL, or several URLs.
+        model: The folder or hub name with the model's config and tokenizer. By default, what the engines name.
+        engine: The kind of engine, or "auto".
+        api_key: The key for engines that are given by URL.
+        encoding: The compact form to ask for, where an engine offers it.
+        text: "engine" asks the engine for text; "local" decodes it here.
+        flush_tokens: How often a long reply is sent on, so that a crash loses no more. None waits for its end.
+        send_seeds: False leaves all randomness to the engines.
+        limits: Pool size, deadlines and retries.
+    """
+
+    def __init__(
+        self,
+        engines: Fleet | str | Sequence[str],
+        *,
+        model: str | os.PathLike[str] | None = None,
+        engine: str = "auto",
+        api_key: str | None = None,
+        encoding: Literal["packed", "pairs"] = "packed",
+        text: Literal["engine", "local"] = "engine",
+        flush_tokens: int | None = 512,
+        send_seeds: bool = True,
+        limits: Limits | None = None,
+    ) -> None:
+        require(encoding in ("packed", "pairs"), f"encoding must be 'packed' or 'pairs', not {encoding!r}")
+        require(text in ("engine", "local"), f"text must be 'engine' or 'local', not {text!r}")
+        require(flush_tokens is None or flush_tokens >= 1, "flush_tokens must be at least 1, or None")
+        self._fleet = engines if isinstance(engines, Fleet) else UrlFleet(engines, api_key)
+        self._model_name = None if model is None else os.fspath(model)
+        self._dialect_type = find_dialect(engine)
+        self._preferences = Preferences(encoding, text == "engine", flush_tokens)
+        self._send_seeds = send_seeds
+        self._limits = limits or Limits()
+        self._pools: Pools | None = None
+        self.counters = Counters()
+
+    async def __aenter__(self) -> Self:
+        require(self._pools is None, "this client is already open")
+        endpoints = self._fleet.endpoints()
+        pools = Pools(self._limits, len(endpoints))
+        try:
+            links = [Link(endpoint, pools) for endpoint in endpoints]
+            dialects = [await self._open_dialect(link) for link in links]
+            self._model = await asyncio.to_thread(Model, self._model_name or dialects[0].model)
+            engines = [
+                Engine(endpoint, link, dialect, self._model.width, self.counters)
+                for endpoint, link, dialect in zip(endpoints, links, dialects, strict=True)
+            ]
+        except BaseException:
+            await pools.close()
+            raise
+        self._context_length = min((d.context_length for d in dialects if d.context_length), default=None)
+        self._router = Router(engines, self._limits, self.counters)
+        self._pools = pools
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pools, self._pools = self._pools, None
+        if pools:
+            try:
+                for engine in self._router.engines:
+                    await engine.finish_aborts()
+            finally:
+                await pools.close()
+
+    @property
+    def version(self) -> int:
+        """The version of the weights that new requests get."""
+        self._require_open()
+        engines = self._router.engines
+        return max(engine.version for engine in [e for e in engines if e.doubt is None] or engines)
+
+    async def encode(self, prompt: Prompt) -> TokenIds:
+        """The ids that `generate` would send for `prompt`."""
+        self._require_open()
+        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            return await asyncio.to_thread(self._model.encode, cast(Any, prompt))
+        return self._model.checked_ids(cast(Any, prompt))
+
+    async def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
+        """Samples one completion of token ids, chat messages, or a string taken as it is.
+
+        If the context ends before `max_tokens`, so does the completion, with the finish reason "length".
+        """
+        prompt_ids = await self.encode(prompt)
+        seed = sampling.seed if self._send_seeds else None
+        generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed)
+        await self._router.finish(generation)
+        if self._preferences.engine_text and (completion := generation.with_engine_text()):
+            return completion
+        self.counters.local_decodes += 1
+        return await asyncio.to_thread(lambda: generation.with_local_text(self._model.tokenizer))
+
+    async def load_weights(
+        self,
+        folder: str | os.PathLike[str],
+        version: int,
+        *,
+        check: Check | None = None,
+        temperature: float = 1.0,
+        tolerance: float | None = None,
+    ) -> WeightUpdate:
+        """Gives every engine the weights in a Hugging Face folder. Running generations go on afterwards.
+
+        `check(token_ids)` returns the trainer's logprob, at `temperature`, of each token after the first.
+        An engine whose own logprobs differ from those by more than `tolerance` on average gets no requests
+        until a later update succeeds, and this call raises. The default tolerance is 0.001 for engines
+        launched in float32, and 0.15 otherwise. Without `check`, the result is not `verified`.
+        """
+        self._require_open()
+        require(
+            isinstance(version, int) and 0 <= version < 10**9,
+            f"version must be a whole number from 0 to 999,999,999, not {version!r}",
+        )
+        require(0.01 <= temperature <= 2, f"the probe's temperature must be from 0.01 to 2, not {temperature}")
+        folder = Path(folder).resolve()
+        require(any(folder.glob("*.safetensors")), f"{folder} has no .safetensors file: use save_pretrained")
+        probe = None
+        if check:
+            prompt = probe_prompt(self._model.width, self._context_length)
+            seed = version if self._send_seeds else None
+            probe = Probe(prompt, check, temperature, tolerance, seed, self._limits.control_timeout)
+        staged = ExitStack()
+        try:
+            paths = await asyncio.to_thread(lambda: staged.enter_context(self._fleet.stage_weights(folder)))
+            async with self._router.hold():
+                return await update_engines(self._router.engines, paths, version, probe)
+        finally:
+            await asyncio.to_thread(staged.close)
+
+    async def _open_dialect(self, link: Link) -> Dialect:
+        try:
+            async with asyncio.timeout(self._limits.connect_timeout):
+                return await self._dialect_type.open(link, self._preferences)
+        except TimeoutError:
+            raise RolloutError(f"engine {link.url} did not answer within connect_timeout") from None
+        except RolloutError as error:
+            raise type(error)(f"cannot use engine {link.url}: {error}") from None
+
+    def _budget(self, prompt_length: int, sampling: Sampling) -> int:
+        if self._context_length is None:
+            return int(sampling.max_tokens)
+        if prompt_length >= self._context_length:
+            raise InputError(
+                f"the prompt has {prompt_length} tokens, which leaves no room in the engines' context of "
+                f"{self._context_length}: shorten it, or give the engines a longer context"
+            )
+        return min(int(sampling.max_tokens), self._context_length - prompt_length)
+
+    def _require_open(self) -> None:
+        if self._pools is None:
+            raise RolloutError("the client is not open: use it inside `async with Client(...) as client`")

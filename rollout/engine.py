@@ -1,0 +1,98 @@
+"""One engine as the client sees it: it runs single tries, and knows which of them are in flight."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+from rollout.dialects import Dialect
+from rollout.errors import EngineError, ReplyError, RolloutError
+from rollout.fleet import Endpoint
+from rollout.generation import Generation, version_of
+from rollout.transport import Link
+
+ABORT_TIMEOUT = 5.0
+DRAIN_POLL = 0.005
+
+
+@dataclass
+class Counters:
+    """Totals since the client opened."""
+
+    requests: int = 0
+    retries: int = 0
+    # Replies whose compact field was malformed, and whose standard fields were read instead.
+    compact_fallbacks: int = 0
+    # Completions whose text was decoded here.
+    local_decodes: int = 0
+
+
+class Engine:
+    def __init__(self, endpoint: Endpoint, link: Link, dialect: Dialect, width: int, counters: Counters) -> None:
+        self.endpoint = endpoint
+        self.dialect = dialect
+        self.version = version_of(dialect.version_label, 0)
+        # Why the engine's weights are in doubt. It gets no requests until an update clears this.
+        self.doubt: str | None = None
+        self._link = link
+        self._width = width
+        self._counters = counters
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._aborts: set[asyncio.Task[None]] = set()
+
+    @property
+    def load(self) -> int:
+        return len(self._deadlines)
+
+    async def run_try(self, generation: Generation, timeout: float) -> None:
+        """Adds to `generation` what one request brings. It is unfinished if the engine aborted it."""
+        request = generation.next_request()
+        version = self.version
+
+        def receive(body: bytes) -> None:
+            reply = self.dialect.parse(body, self._width)
+            self._counters.compact_fallbacks += reply.fell_back
+            generation.add(reply, version)
+
+        self._counters.requests += 1
+        deadline = asyncio.timeout(timeout)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                await self._link.generate(self.dialect.route, self.dialect.encode(request), receive)
+        except TimeoutError:
+            self._abort_soon(request.id)
+            raise EngineError(f"no complete reply within request_timeout, {timeout:g} s") from None
+        except asyncio.CancelledError:
+            self._abort_soon(request.id)
+            raise
+        finally:
+            self._deadlines.discard(deadline)
+            generation.end_try()
+        if not generation.try_ended:
+            raise ReplyError(f"the reply ends at position {generation.count} without a finish_reason")
+
+    async def drain(self, grace: float) -> None:
+        """Ends every try on a paused engine. One that arrived after the pause would wait there for ever."""
+        loop = asyncio.get_running_loop()
+        give_up = loop.time() + grace
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(give_up)
+        while self._deadlines:
+            await asyncio.sleep(DRAIN_POLL)
+        await self.finish_aborts()
+
+    async def finish_aborts(self) -> None:
+        if self._aborts:
+            await asyncio.wait(self._aborts)
+
+    def _abort_soon(self, request_id: str) -> None:
+        task = asyncio.create_task(self._abort(request_id))
+        self._aborts.add(task)
+        task.add_done_callback(self._aborts.discard)
+
+    async def _abort(self, request_id: str) -> None:
+        # The closed connection also frees the slot, unless a proxy hides it. So a failure here is harmless.
+        with contextlib.suppress(RolloutError, TimeoutError):
+            async with asyncio.timeout(ABORT_TIMEOUT):
+                await self.dialect.abort(request_id)

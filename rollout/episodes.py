@@ -1,0 +1,127 @@
+"""Runs agents on tasks. An episode's failure stays in that episode, and no episode outlives the call."""
+
+import asyncio
+import copy
+import itertools
+import secrets
+import traceback
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rollout.client import DEFAULT_SAMPLING, Client
+from rollout.errors import InputError, require
+from rollout.records import Group, Task, Trajectory
+from rollout.sampling import Sampling, derive_seed
+from rollout.scores import read_score
+from rollout.session import Agent, Session
+
+MAX_EPISODES = 4096
+
+
+class Assignment(NamedTuple):
+    """One task, to be played by one group. `task_id` is its position in the list of tasks."""
+
+    epoch: int
+    task_id: int
+    task: Task
+
+
+@dataclass(frozen=True)
+class GroupRunner:
+    client: Client
+    agent: Agent
+    group_size: int
+    sampling: Sampling
+    seed: int
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.client, Client), "pass a Client; a BlockingClient has methods for this")
+        require(callable(self.agent), "agent must be `async def agent(session, task)`, or single_turn(reward)")
+        require(self.group_size >= 1, f"group_size must be at least 1, not {self.group_size}")
+
+    async def in_order(self, assignments: Iterable[Assignment]) -> list[Group]:
+        async with aclosing(self.as_finished(assignments)) as finished:
+            groups = {position: group async for position, group in finished}
+        return [groups[position] for position in sorted(groups)]
+
+    async def as_finished(self, assignments: Iterable[Assignment]) -> AsyncGenerator[tuple[int, Group]]:
+        """Yields each group with its assignment's position, and keeps a bounded number of them running."""
+        self.client._require_open()
+        waiting = enumerate(assignments)
+        capacity = max(1, MAX_EPISODES // self.group_size)
+        running: dict[asyncio.Task[Group], int] = {}
+        finished: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
+        try:
+            while True:
+                for position, assignment in itertools.islice(waiting, capacity - len(running)):
+                    task = asyncio.create_task(self._run_group(assignment))
+                    task.add_done_callback(finished.put_nowait)
+                    running[task] = position
+                if not running:
+                    return
+                task = await finished.get()
+                yield running.pop(task), task.result()
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def _run_group(self, assignment: Assignment) -> Group:
+        group_id = secrets.token_hex(8)
+        async with asyncio.TaskGroup() as episodes:
+            samples = [
+                episodes.create_task(self._run_episode(assignment, group_id, sample))
+                for sample in range(self.group_size)
+            ]
+        return [sample.result() for sample in samples]
+
+    async def _run_episode(self, assignment: Assignment, group_id: str, sample: int) -> Trajectory:
+        epoch, task_id, task = assignment
+        session = Session(self.client, self.sampling, derive_seed(self.seed, epoch, task_id, sample))
+        try:
+            # Agents append to a task's messages, which its other episodes must not see.
+            score = await self.agent(session, _copy_containers(task))
+            reward, parts = (None, {}) if score is None else read_score(score)
+        except (Exception, asyncio.CancelledError):
+            # A CancelledError that was not meant for this episode comes from a task that the agent awaited.
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise
+            return Trajectory(group_id, sample, task_id, task, session.rows, error=traceback.format_exc())
+        return Trajectory(group_id, sample, task_id, task, session.rows, reward, parts)
+
+
+def _copy_containers(task: Task) -> Task:
+    return {key: copy.copy(value) if isinstance(value, list | dict) else value for key, value in task.items()}
+
+
+def list_tasks(tasks: Iterable[Task]) -> list[Task]:
+    require(not isinstance(tasks, str | Mapping), "tasks must be a list of mappings: read_tasks reads a file")
+    listed = list(tasks)
+    for position, task in enumerate(listed):
+        if not isinstance(task, Mapping):
+            raise InputError(f"task {position} is a {type(task).__name__}: write it like {{'prompt': ...}}")
+    return listed
+
+
+def seed_or_fresh(seed: int | None) -> int:
+    # Requests are seeded even then: replicas that started from one seed would give identical samples.
+    return secrets.randbits(63) if seed is None else seed
+
+
+async def collect(
+    client: Client,
+    agent: Agent,
+    tasks: Iterable[Task],
+    *,
+    group_size: int = 1,
+    sampling: Sampling = DEFAULT_SAMPLING,
+    seed: int | None = None,
+) -> list[Group]:
+    """Plays every task `group_size` times, and returns one group per task, in the tasks' order.
+
+    The same `seed` gives the same requests; without one, every call samples afresh.
+    """
+    runner = GroupRunner(client, agent, group_size, sampling, seed_or_fresh(seed))
+    return await runner.in_order(Assignment(0, *numbered) for numbered in enumerate(list_tasks(tasks)))

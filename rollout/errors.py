@@ -1,0 +1,48 @@
+"""Every error that this project raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RolloutError(Exception):
+    """The base of every deliberate error. Its message names the cause and, where there is one, the fix."""
+
+
+class InputError(RolloutError, ValueError):
+    """An argument, setting or file cannot be used."""
+
+
+class EngineError(RolloutError):
+    """An engine failed, in a way that another try might not."""
+
+
+class ReplyError(EngineError):
+    """An engine's reply has no valid form."""
+
+
+class RefusedError(RolloutError):
+    """An engine refused a request, and would refuse it again."""
+
+
+class WeightUpdateError(RolloutError):
+    """An engine could not be shown to hold the weights that it was given."""
+
+
+class LaunchError(RolloutError):
+    """An engine or a trainer could not start."""
+
+
+class RewardError(RolloutError):
+    """A reward is not a usable score."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about a misspelt name: the nearest valid one, or else all of them."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,112 @@
+"""One generation in progress. It may take several tries, each continuing from the tokens received so far."""
+
+import secrets
+from typing import Any
+
+import numpy as np
+
+from rollout.dialects import Request
+from rollout.errors import ReplyError
+from rollout.records import Completion, FinishReason, TokenIds, VersionSpan
+from rollout.replies import LabelSpan, Reply
+from rollout.sampling import Sampling, derive_seed
+from rollout.text import cut_at_stop, decode_after
+
+
+def version_of(label: str | int | None, default: int) -> int:
+    """The version that an engine's label names. Before its first update, an engine has no number."""
+    text = str(label)
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else default
+
+
+class Generation:
+    def __init__(self, prompt_ids: TokenIds, sampling: Sampling, budget: int, seed: int | None) -> None:
+        self._prompt_ids = prompt_ids
+        self._sampling = sampling
+        self._budget = budget
+        self._seed = seed
+        self._replies: list[Reply] = []
+        self._spans: list[VersionSpan] = []
+        self._continued = False
+        self.count = 0
+        # Whether the current try's last line has come.
+        self.try_ended = False
+        self.finish_reason: FinishReason | None = None
+
+    def next_request(self) -> Request:
+        self.try_ended = False
+        self._continued = self.count > 0
+        if not self._continued:
+            self._replies.clear()
+        token_ids = self._prompt_ids.tolist()
+        for reply in self._replies:
+            token_ids += reply.token_ids.tolist()
+        # With its first seed again, a continuation would repeat the draws that it began with.
+        seed = None if self._seed is None else derive_seed(self._seed, self.count)
+        return Request(secrets.token_hex(12), token_ids, self._sampling, self._budget - self.count, seed)
+
+    def add(self, reply: Reply, dispatch_version: int) -> None:
+        """Takes a reply's tokens. Those without a version get the one that the engine had at dispatch."""
+        count = len(reply.token_ids)
+        if self.try_ended:
+            raise ReplyError("the reply goes on after its finish_reason")
+        if self.count + count > self._budget:
+            raise ReplyError(f"token_ids goes past max_tokens, at position {self._budget - self.count}")
+        if reply.finish_reason in ("stop", "length") and self.count + count == 0:
+            raise ReplyError(f"finish_reason is {reply.finish_reason!r}, but position 0 has no token")
+        for span in reply.label_spans or [LabelSpan(dispatch_version, 0, count)]:
+            self._add_span(version_of(span.version, dispatch_version), span.end + self.count)
+        self._replies.append(reply)
+        self.count += count
+        self.try_ended = reply.finish_reason is not None
+        if reply.finish_reason in ("stop", "length"):
+            self.finish_reason = reply.finish_reason
+
+    def end_try(self) -> None:
+        """An interrupted try that used up the budget leaves nothing to ask for."""
+        if self.finish_reason is None and self.count == self._budget:
+            self.finish_reason = "length"
+            self._continued = True
+
+    def with_engine_text(self) -> Completion | None:
+        """The completion, unless text is missing or split over tries, where a character may span the join."""
+        texts = [reply.text for reply in self._replies if reply.text is not None]
+        if self._continued or len(texts) < len(self._replies):
+            return None
+        assert self.finish_reason
+        return self._completion(self.count, "".join(texts), self.finish_reason)
+
+    def with_local_text(self, tokenizer: Any) -> Completion:
+        assert self.finish_reason
+        prompt = self._prompt_ids.tolist()
+        token_ids = [token_id for reply in self._replies for token_id in reply.token_ids.tolist()]
+        if self.finish_reason == "stop" and not isinstance(self._replies[-1].stop_reason, str):
+            token_ids.pop()
+        if cut := cut_at_stop(tokenizer, prompt, token_ids, self._sampling.stop):
+            # No engine saw a stop string that spans a join, so generation ran on past it.
+            count = cut[0] if self._continued else self.count
+            return self._completion(count, cut[1], "stop")
+        return self._completion(self.count, decode_after(tokenizer, prompt, token_ids), self.finish_reason)
+
+    def without_text(self) -> Completion:
+        assert self.finish_reason
+        return self._completion(self.count, "", self.finish_reason)
+
+    def _add_span(self, version: int, end: int) -> None:
+        start = self._spans[-1].end if self._spans else 0
+        if end == start:
+            return
+        if self._spans and self._spans[-1].version == version:
+            start = self._spans.pop().start
+        self._spans.append(VersionSpan(version, start, end))
+
+    def _completion(self, count: int, text: str, finish_reason: FinishReason) -> Completion:
+        token_ids, logprobs = self._replies[0].token_ids, self._replies[0].logprobs
+        if len(self._replies) > 1:
+            token_ids = np.concatenate([reply.token_ids for reply in self._replies])
+            logprobs = np.concatenate([reply.logprobs for reply in self._replies])
+        spans = self._spans
+        if count < self.count:
+            token_ids, logprobs = token_ids[:count], logprobs[:count]
+            spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < count]
+        return Completion(token_ids, logprobs, text, finish_reason, tuple(spans))

@@ -1,0 +1,27 @@
+"""Turns what a reward function returns into a number, or refuses it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rollout.errors import RewardError
+
+
+def read_score(score: object) -> tuple[float, dict[str, float]]:
+    """The total and the named parts of a score. The total of named parts is their sum."""
+    if not isinstance(score, Mapping):
+        return _finite(score, "the reward"), {}
+    if not score:
+        raise RewardError("the reward is an empty dict: return a number, or at least one named part")
+    parts = {str(name): _finite(value, f"reward part {name!r}") for name, value in score.items()}
+    return _finite(sum(parts.values()), "the sum of the reward's parts"), parts
+
+
+def _finite(value: Any, name: str) -> float:
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise RewardError(f"{name} is {value!r}: return a finite number")
+    return number

@@ -1,0 +1,54 @@
+"""Figures about a set of episodes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from rollout.records import Group
+
+
+class Summary:
+    """Running totals. Failed episodes count as failures, and towards no mean."""
+
+    def __init__(self, groups: Iterable[Group] = ()) -> None:
+        self.episodes = 0
+        self.failed = 0
+        self.tokens = 0
+        self.first_error: str | None = None
+        self._sums: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
+        for group in groups:
+            self.add(group)
+
+    def add(self, group: Group) -> None:
+        replies: set[bytes] = set()
+        for trajectory in group:
+            tokens = sum(row.sampled_tokens for row in trajectory.rows)
+            self.episodes += 1
+            self.tokens += tokens
+            if trajectory.error is not None:
+                self.failed += 1
+                self.first_error = self.first_error or trajectory.error
+                continue
+            if trajectory.reward is not None:
+                self._observe("reward", trajectory.reward)
+            for name, value in trajectory.reward_parts.items():
+                self._observe(f"reward/{name}", value)
+            self._observe("length", tokens)
+            self._observe("truncated", any(row.finish_reason == "length" for row in trajectory.rows))
+            reply = b"".join(row.token_ids.tobytes() for row in trajectory.rows)
+            self._observe("duplicates", reply in replies)
+            replies.add(reply)
+
+    def metrics(self) -> dict[str, float | None]:
+        means = {name: total / self._counts[name] for name, total in self._sums.items()}
+        return {
+            "reward": None,
+            **means,
+            "episodes": self.episodes,
+            "failed": self.failed,
+            "tokens": self.tokens,
+        }
+
+    def _observe(self, name: str, value: float) -> None:
+        self._sums[name] += value
+        self._counts[name] += 1

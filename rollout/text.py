@@ -1,0 +1,39 @@
+"""The one rule for a reply's text: sampled ids, without special tokens, the end token or the stop string."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+# Enough of the prompt for a tokenizer to see that the reply's first token is not the start of a text.
+CONTEXT_TOKENS = 8
+
+
+def decode_after(tokenizer: Any, context: Sequence[int], token_ids: Sequence[int]) -> str:
+    """The text of `token_ids` where they follow `context`. Alone, some tokenizers drop a leading space."""
+
+    def decode(ids: Sequence[int]) -> str:
+        return str(tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    tail = context[-CONTEXT_TOKENS:]
+    before, whole = decode(tail), decode([*tail, *token_ids])
+    return whole[len(before) :] if whole.startswith(before) else decode(token_ids)
+
+
+def find_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:
+    """The position of the earliest stop string in `text`, and that string."""
+    return min(((text.find(stop), stop) for stop in stops if stop in text), default=None)
+
+
+def cut_at_stop(
+    tokenizer: Any, prompt: Sequence[int], token_ids: Sequence[int], stops: Sequence[str]
+) -> tuple[int, str] | None:
+    """How many of `token_ids` it takes to complete a stop string, and the text before that string."""
+
+    def completes_stop(count: int) -> bool:
+        return find_stop(decode_after(tokenizer, prompt, token_ids[:count]), stops) is not None
+
+    if not stops or not completes_stop(len(token_ids)):
+        return None
+    count = bisect.bisect_left(range(len(token_ids)), True, key=completes_stop)
+    text = decode_after(tokenizer, prompt, token_ids[:count])
+    return count, text[: min(text.find(stop) for stop in stops if stop in text)]

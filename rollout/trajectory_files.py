@@ -1,0 +1,97 @@
+"""Trajectories as Parquet, one record per training row."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollout.records import Group, Row, Trajectory
+
+SCHEMA = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("split", pa.string()),
+        ("group_id", pa.string()),
+        ("sample", pa.int32()),
+        ("row", pa.int32()),
+        ("task_id", pa.int64()),
+        ("task", pa.string()),
+        ("status", pa.string()),
+        ("error", pa.string()),
+        ("reward", pa.float64()),
+        # JSON, like `task`: the `datasets` library cannot read a Parquet map.
+        ("reward_parts", pa.string()),
+        ("turn_rewards", pa.list_(pa.float64())),
+        ("temperature", pa.float64()),
+        ("text", pa.string()),
+        ("finish_reason", pa.string()),
+        ("token_ids", pa.list_(pa.int32())),
+        ("loss_mask", pa.list_(pa.int8())),
+        ("logprobs", pa.list_(pa.float32())),
+        ("versions", pa.list_(pa.int32())),
+    ]
+)
+
+
+def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: str) -> None:
+    """Writes one part. An episode that failed before its first turn gets a record with empty lists."""
+    records: list[dict[str, Any]] = []
+    rows: list[Row | None] = []
+    for group in groups:
+        for trajectory in group:
+            episode = {"step": step, "split": split, **_episode_fields(trajectory)}
+            own_rows: Sequence[Row | None] = trajectory.rows or [None]
+            for index, row in enumerate(own_rows):
+                records.append({**episode, "row": index, **(_row_fields(row) if row else {})})
+                rows.append(row)
+    table = pa.Table.from_pylist(records, SCHEMA)
+    for name, column in _token_columns(rows).items():
+        table = table.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), column)
+    pq.write_table(table, path, compression="zstd")
+
+
+def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
+    return {
+        "group_id": trajectory.group_id,
+        "sample": trajectory.sample,
+        "task_id": trajectory.task_id,
+        "task": _storable(json.dumps(dict(trajectory.task), ensure_ascii=False, default=_plain)),
+        "status": trajectory.status,
+        "error": trajectory.error and _storable(trajectory.error),
+        "reward": trajectory.reward,
+        "reward_parts": json.dumps(dict(trajectory.reward_parts)),
+        "turn_rewards": [],
+    }
+
+
+def _row_fields(row: Row) -> dict[str, Any]:
+    return {"temperature": row.temperature, "text": _storable(row.text), "finish_reason": row.finish_reason}
+
+
+def _token_columns(rows: Sequence[Row | None]) -> dict[str, Any]:
+    offsets = pa.array(np.cumsum([0, *(len(row.token_ids) if row else 0 for row in rows)]), pa.int32())
+
+    def joined(name: str, dtype: type[np.generic]) -> np.ndarray:
+        return np.concatenate([np.empty(0, dtype), *(getattr(row, name) for row in rows if row)])
+
+    versions = joined("versions", np.int32)
+    values = {
+        "token_ids": pa.array(joined("token_ids", np.int32)),
+        "loss_mask": pa.array((versions >= 0).astype(np.int8)),
+        "logprobs": pa.array(joined("logprobs", np.float32), mask=versions < 0),
+        "versions": pa.array(versions),
+    }
+    return {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _storable(text: str) -> str:
+    """Parquet holds UTF-8, which has no lone surrogates."""
+    return text.encode(errors="backslashreplace").decode()

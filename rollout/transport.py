@@ -1,0 +1,153 @@
+"""HTTP to the engines, with explicit pools and deadlines. Transport faults leave here as our own errors."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from rollout.errors import EngineError, RefusedError, ReplyError, RolloutError, require
+from rollout.fleet import Endpoint
+
+T = TypeVar("T")
+CONTROL_CONNECTIONS = 64
+# 4xx statuses that describe the moment, not the request.
+PASSING_STATUSES = frozenset({408, 425, 429})
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The client's pool, deadlines and retries. Times are in seconds."""
+
+    requests_per_engine: int = 256
+    # Below the 5 s after which the engines close an idle socket.
+    keepalive: float = 3.0
+    connect_timeout: float = 30.0
+    # For one try, from when it leaves the client's queue.
+    request_timeout: float = 3600.0
+    control_timeout: float = 600.0
+    retries: int = 4
+    backoff: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name in ("requests_per_engine", "connect_timeout", "request_timeout", "control_timeout"):
+            require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
+        for name in ("keepalive", "retries", "backoff"):
+            require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
+
+
+class Pools:
+    """Control calls have their own connections, so a pause never queues behind the requests it pauses."""
+
+    def __init__(self, limits: Limits, engines: int) -> None:
+        self.generation = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=limits.requests_per_engine * engines, keepalive_timeout=limits.keepalive
+            ),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=limits.connect_timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=2**20,
+        )
+        # Control calls are not retried, so they never risk a socket that the server has closed.
+        self.control = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=CONTROL_CONNECTIONS, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=limits.control_timeout, sock_connect=limits.connect_timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def close(self) -> None:
+        await self.generation.close()
+        await self.control.close()
+
+
+class Link:
+    """The connection to one engine."""
+
+    def __init__(self, endpoint: Endpoint, pools: Pools) -> None:
+        self.url = endpoint.url
+        self._pools = pools
+        self._headers = {"Content-Type": "application/json"}
+        if endpoint.api_key:
+            self._headers["Authorization"] = f"Bearer {endpoint.api_key}"
+
+    async def generate(self, route: str, body: bytes, receive: Callable[[bytes], None]) -> None:
+        """Posts `body`, and gives `receive` the reply: whole, or line by line if it is flushed."""
+        try:
+            async with self._pools.generation.post(
+                self.url + route, data=body, headers=self._headers, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    raise _status_error(route, response.status, await response.read())
+                if response.content_type == "application/x-ndjson":
+                    await _read_lines(response.content, receive)
+                else:
+                    receive(await response.read())
+        except (aiohttp.ClientError, OSError) as error:
+            raise _transport_error(route, error) from error
+
+    async def get(self, route: str, reply_type: type[T]) -> T | None:
+        """The decoded reply, or None if the engine does not serve this route."""
+        status, body = await self._control("GET", route, None)
+        if status in (403, 404, 405):
+            return None
+        return _decode(route, status, body, reply_type)
+
+    async def post(self, route: str, payload: object = None) -> Any:
+        """Makes one control call, never retried, and returns the reply's JSON if it has any."""
+        status, body = await self._control("POST", route, payload)
+        return _decode(route, status, body or b"null", object)
+
+    async def _control(self, method: str, route: str, payload: object) -> tuple[int, bytes]:
+        data = None if payload is None else msgspec.json.encode(payload)
+        try:
+            async with self._pools.control.request(
+                method, self.url + route, data=data, headers=self._headers, allow_redirects=False
+            ) as response:
+                return response.status, await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise _transport_error(route, error) from error
+
+
+async def _read_lines(content: aiohttp.StreamReader, receive: Callable[[bytes], None]) -> None:
+    # aiohttp's own line reader caps the length of a line.
+    unfinished: list[bytes] = []
+    async for data in content.iter_any():
+        start = 0
+        while (end := data.find(b"\n", start)) >= 0:
+            if line := b"".join([*unfinished, data[start:end]]).strip():
+                receive(line)
+            unfinished.clear()
+            start = end + 1
+        unfinished.append(data[start:])
+    if line := b"".join(unfinished).strip():
+        receive(line)
+
+
+def _decode(route: str, status: int, body: bytes, reply_type: type[T]) -> T:
+    if status != 200:
+        raise _status_error(route, status, body)
+    try:
+        return msgspec.json.decode(body, type=reply_type)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ReplyError(f"{route} gave an unexpected reply ({error}): {body[:200]!r}") from None
+
+
+def _transport_error(route: str, error: Exception) -> EngineError:
+    return EngineError(f"{route} failed: {type(error).__name__}: {str(error) or 'no answer in time'}")
+
+
+def _status_error(route: str, status: int, body: bytes) -> RolloutError:
+    message = f"{route} answered HTTP {status}: {_server_message(body)}"
+    if status == 401:
+        message += " (pass the engine's API key)"
+    return EngineError(message) if status >= 500 or status in PASSING_STATUSES else RefusedError(message)
+
+
+def _server_message(body: bytes) -> str:
+    try:
+        message = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        message = body.decode(errors="replace")
+    for key in ("error", "message", "detail"):
+        if isinstance(message, dict):
+            message = message.get(key, message)
+    return " ".join(str(message).split())[:500]
