@@ -1,0 +1,7 @@
+"""Runs inference engines in Ray actors."""
+
+from engine_launcher.cluster import ray_cluster
+from engine_launcher.fleet import launch
+from engine_launcher.spec import EngineSpec
+
+__all__ = ["EngineSpec", "launch", "ray_cluster"]

@@ -1,0 +1,85 @@
+"""The compact protocol's request and reply, from the server's side."""
+
+import itertools
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from engine_launcher.embedded.job import Piece
+from rollout.errors import require
+from rollout.sampling import Sampling
+
+OFFER = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush"]}
+
+
+class SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
+    """vLLM's fields. Those that this engine does not implement are accepted only at their neutral value."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    detokenize: bool = True
+    logprobs: Literal[0] | None = 0
+    n: Literal[1] = 1
+    min_tokens: Literal[0] = 0
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+    presence_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
+    frequency_penalty: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def to_sampling(self, room: int, default_seed: int) -> Sampling:
+        require(
+            self.skip_special_tokens and not self.include_stop_str_in_output,
+            "this engine's text always leaves out special tokens and the stop string",
+        )
+        return Sampling(
+            max_tokens=room if self.max_tokens is None else min(self.max_tokens, room),
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            stop_token_ids=tuple(self.stop_token_ids or ()),
+            ignore_eos=self.ignore_eos,
+            seed=default_seed if self.seed is None else self.seed,
+        )
+
+
+class GenerateRequest(msgspec.Struct):
+    token_ids: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
+    sampling_params: SamplingParams
+    request_id: str = ""
+    output_mode: Literal["tokens", "text"] = "tokens"
+    encoding: Literal["pairs", "packed"] = "pairs"
+    flush_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+def encode_piece(piece: Piece, encoding: str) -> bytes:
+    spans, start = [], 0
+    for label, run in itertools.groupby(piece.labels):
+        end = start + len(list(run))
+        spans.append({"version": label, "start": start, "end": end})
+        start = end
+    choice: dict[str, Any] = {
+        "index": 0,
+        "finish_reason": piece.finish_reason,
+        "stop_reason": piece.stop_reason,
+        "text": piece.text,
+        "weight_versions": spans,
+    }
+    if encoding == "packed":
+        choice["packed_logprobs"] = {
+            "token_ids": np.array(piece.token_ids, "<i4").tobytes(),
+            "logprobs": np.array(piece.logprobs, "<f4").tobytes(),
+        }
+    else:
+        choice["compact_logprobs"] = list(zip(piece.logprobs, piece.token_ids, strict=True))
+    return msgspec.json.encode({"choices": [choice]})

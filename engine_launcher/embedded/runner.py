@@ -1,0 +1,156 @@
+"""The model's forward passes, and the cache of prompts that it has already computed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from engine_launcher.embedded.attention import Attender, BatchCache, PromptCache, PromptPass, cached_attention
+from engine_launcher.embedded.cpu_linear import pack_linear_layers
+from rollout.errors import InputError, require
+
+ATTENTION = "rollout_embedded"
+PROMPT_CHUNK_TOKENS = 1024
+MAX_CACHED_PROMPTS = 64
+# cuDNN's attention plans anew for every shape, and the shape changes at each step.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True, eq=False)
+class ComputedPrompt:
+    token_ids: np.ndarray
+    cache: PromptCache
+    next_logits: Tensor
+
+
+class Runner:
+    def __init__(self, model: str, dtype: torch.dtype, device: torch.device, cache_tokens: int) -> None:
+        AttentionInterface.register(ATTENTION, cached_attention)
+        self.device = device
+        self.batch = BatchCache()
+        self.computed_prompt_tokens = 0
+        self._dtype = dtype
+        self._cache_tokens = cache_tokens
+        # Least recently used first.
+        self._prompts: list[ComputedPrompt] = []
+        loaded = self._read(model)
+        self._shapes = _shapes(loaded)
+        self._install(loaded)
+        config = self._model.config.get_text_config()
+        self.width: int = config.vocab_size
+        self.context_length = _context_length(config)
+        end_ids = self._model.generation_config.eos_token_id
+        self.end_ids = frozenset(end_ids if isinstance(end_ids, list) else [end_ids]) - {None}
+        # A model that cannot run here should fail now, not at its first request.
+        self.compute_prompt([0, 0])
+        self.forget_prompts()
+        self.computed_prompt_tokens = 0
+
+    def load_weights(self, folder: str) -> None:
+        """Replaces the model. If `folder` cannot be read, the old one stays."""
+        model = self._read(folder)
+        require(_shapes(model) == self._shapes, f"{folder} holds another architecture than the running model")
+        self._install(model)
+
+    def forget_prompts(self) -> None:
+        self._prompts.clear()
+
+    def compute_prompt(self, token_ids: Sequence[int]) -> ComputedPrompt:
+        """Computes only what follows the longest prefix that a cached prompt shares."""
+        ids = np.asarray(token_ids)
+        shared, nearest = max(
+            ((_shared_length(ids, prompt.token_ids), prompt) for prompt in self._prompts),
+            key=lambda match: (match[0], -len(match[1].token_ids)),
+            default=(0, None),
+        )
+        if nearest and shared == len(ids) == len(nearest.token_ids):
+            self._prompts.remove(nearest)
+            self._prompts.append(nearest)
+            return nearest
+        # The last token is always computed, for its logits.
+        shared = min(shared, len(ids) - 1)
+        cache: PromptCache = {}
+        if nearest and shared:
+            cache = {layer: (k[:, :shared], v[:, :shared]) for layer, (k, v) in nearest.cache.items()}
+        for start in range(shared, len(ids), PROMPT_CHUNK_TOKENS):
+            chunk = torch.tensor(token_ids[start : start + PROMPT_CHUNK_TOKENS], device=self.device)
+            positions = torch.arange(start, start + len(chunk), device=self.device)
+            logits = self._forward(chunk[None], positions[None], PromptPass(cache, positions))
+        self.computed_prompt_tokens += len(ids) - shared
+        computed = ComputedPrompt(ids, cache, logits[0])
+        self._remember(computed)
+        return computed
+
+    def step(self, token_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """The next logits of each running request, given its newest token and that token's position."""
+        tokens, places = torch.tensor([token_ids, positions], device=self.device)
+        return self._forward(tokens[:, None], places[:, None], self.batch.step(places, max(positions) + 1))
+
+    @torch.no_grad()
+    def _forward(self, token_ids: Tensor, positions: Tensor, attender: Attender) -> Tensor:
+        with sdpa_kernel(ATTENTION_KERNELS):
+            output = self._model(
+                input_ids=token_ids,
+                position_ids=positions,
+                use_cache=False,
+                logits_to_keep=1,
+                attender=attender,
+            )
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+    def _remember(self, prompt: ComputedPrompt) -> None:
+        self._prompts.append(prompt)
+        while len(self._prompts) > 1 and (
+            len(self._prompts) > MAX_CACHED_PROMPTS
+            or sum(len(cached.token_ids) for cached in self._prompts) > self._cache_tokens
+        ):
+            del self._prompts[0]
+
+    def _read(self, model: str) -> Any:
+        loaded, report = AutoModelForCausalLM.from_pretrained(
+            model, dtype=self._dtype, use_safetensors=True, output_loading_info=True
+        )
+        # transformers would fill them with random numbers.
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{model} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+        layer_types = set(getattr(loaded.config.get_text_config(), "layer_types", None) or ())
+        require(
+            loaded.is_backend_compatible() and layer_types <= {"full_attention", "sliding_attention"},
+            f"the embedded engine cannot run the attention of {type(loaded).__name__}: use vLLM",
+        )
+        loaded.set_attn_implementation(ATTENTION)
+        return loaded.eval()
+
+    def _install(self, model: Any) -> None:
+        # The old model leaves the device before the new one arrives.
+        self._model = model
+        model.to(self.device)
+        if self.device.type == "cpu":
+            pack_linear_layers(model)
+            # The rest is still mapped from a file, which its writer may reuse for the next version.
+            for weight in model.parameters():
+                weight.data = weight.data.clone()
+
+
+def _shapes(model: Any) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in model.state_dict().items()}
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _context_length(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past this length, LongRoPE switches its frequencies for a whole batch at once.
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return int(config.max_position_embeddings)

@@ -1,0 +1,194 @@
+"""The engine's HTTP routes."""
+
+import asyncio
+import logging
+import random
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from engine_launcher.embedded.job import Job, Piece
+from engine_launcher.embedded.protocol import OFFER, GenerateRequest, encode_piece
+from engine_launcher.embedded.scheduler import Scheduler
+from rollout.errors import InputError, require
+
+T = TypeVar("T")
+MAX_REQUEST_BYTES = 64 * 2**20
+# vLLM's abort route takes ids with the prefix that its generate route gives them.
+REQUEST_ID_PREFIX = "generate-tokens-"
+
+log = logging.getLogger(__name__)
+
+
+class _Abort(msgspec.Struct):
+    request_ids: list[str]
+
+
+class _WeightsPath(msgspec.Struct):
+    weights_path: str
+
+
+class _Reload(msgspec.Struct):
+    method: Literal["reload_weights"]
+    kwargs: _WeightsPath
+
+
+class _NewVersion(msgspec.Struct):
+    new_version: str
+
+
+class Server:
+    def __init__(self, scheduler: Scheduler, tokenizer: Any, model: str, context_length: int, seed: int) -> None:
+        self._scheduler = scheduler
+        self._tokenizer = tokenizer
+        self._card = {"id": model, "object": "model", "root": model, "max_model_len": context_length}
+        self._context_length = context_length
+        self._seeds = random.Random(seed)
+        self._end_ids = scheduler.runner.end_ids | {tokenizer.eos_token_id} - {None}
+
+    def application(self, api_key: str | None) -> web.Application:
+        scheduler = self._scheduler
+        application = web.Application(middlewares=[_guard(api_key)], client_max_size=MAX_REQUEST_BYTES)
+        application.add_routes(
+            [
+                web.get("/health", _reporting(dict)),
+                web.get("/v1/models", _reporting(lambda: {"object": "list", "data": [self._card]})),
+                web.get("/load", _reporting(lambda: {"server_load": scheduler.load})),
+                web.get("/is_paused", _reporting(lambda: {"is_paused": scheduler.paused})),
+                web.get("/weight_info", _reporting(lambda: {"weight_version": scheduler.label})),
+                web.get("/inference/v1/rollout", _reporting(lambda: OFFER)),
+                web.post("/inference/v1/rollout", self._generate),
+                web.post("/inference/v1/abort_requests", self._abort),
+                web.post("/pause", self._pause),
+                web.post("/resume", self._resume),
+                web.post("/reset_prefix_cache", self._reset_prefix_cache),
+                web.post("/collective_rpc", self._reload_weights),
+                web.post("/update_weight_version", self._update_weight_version),
+            ]
+        )
+        return application
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        body = await _read(request, GenerateRequest)
+        pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        job = self._new_job(body, lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece))
+        self._scheduler.call(lambda: self._scheduler.submit(job))
+        try:
+            piece = await pieces.get()
+            if isinstance(piece, Exception):
+                return _error(500, f"{type(piece).__name__}: {piece}")
+            if body.flush_tokens is None:
+                return web.Response(body=encode_piece(piece, body.encoding), content_type="application/json")
+            response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+            await response.prepare(request)
+            while not isinstance(piece, Exception):
+                await response.write(encode_piece(piece, body.encoding) + b"\n")
+                if piece.finish_reason:
+                    return response
+                piece = await pieces.get()
+            await response.write(msgspec.json.encode({"error": {"message": str(piece)}}) + b"\n")
+            return response
+        finally:
+            # aiohttp cancels this handler when its client disconnects.
+            if not job.finished:
+                self._scheduler.call(lambda: self._scheduler.abort([job]))
+
+    def _new_job(self, body: GenerateRequest, deliver: Callable[[Piece | Exception], object]) -> Job:
+        room = self._context_length - len(body.token_ids)
+        require(
+            room > 0,
+            f"the prompt has {len(body.token_ids)} tokens, and the maximum model length is {self._context_length}",
+        )
+        largest = max(body.token_ids)
+        require(largest < self._scheduler.runner.width, f"token id {largest} is out of vocabulary")
+        return Job(
+            REQUEST_ID_PREFIX + body.request_id,
+            body.token_ids,
+            body.sampling_params.to_sampling(room, self._seeds.getrandbits(63)),
+            end_ids=self._end_ids,
+            tokenizer=self._tokenizer,
+            wants_text=body.output_mode == "text",
+            flush_tokens=body.flush_tokens,
+            deliver=deliver,
+        )
+
+    async def _abort(self, request: web.Request) -> web.Response:
+        body = await _read(request, _Abort)
+        await self._call(lambda: self._scheduler.abort_by_id(set(body.request_ids)))
+        return web.Response()
+
+    async def _pause(self, request: web.Request) -> web.Response:
+        mode = request.query.get("mode", "abort")
+        require(mode in ("abort", "wait", "keep"), f"mode must be abort, wait or keep, not {mode!r}")
+        await self._call(lambda: self._scheduler.pause(mode))
+        if request.query.get("clear_cache", "true").lower() != "false":
+            await self._call(self._scheduler.reset_prefix_cache)
+        return web.json_response({"status": "paused"})
+
+    async def _resume(self, _: web.Request) -> web.Response:
+        await self._call(lambda: setattr(self._scheduler, "paused", False))
+        return web.json_response({"status": "resumed"})
+
+    async def _reset_prefix_cache(self, _: web.Request) -> web.Response:
+        return web.json_response({"success": await self._call(self._scheduler.reset_prefix_cache)})
+
+    async def _reload_weights(self, request: web.Request) -> web.Response:
+        folder = (await _read(request, _Reload)).kwargs.weights_path
+        require(Path(folder).is_dir(), f"{folder} is not a folder on the engine's machine")
+        require(self._scheduler.paused, "pause the engine before loading weights")
+        await self._call(lambda: self._scheduler.runner.load_weights(folder))
+        return web.json_response({"results": [None]})
+
+    async def _update_weight_version(self, request: web.Request) -> web.Response:
+        label = (await _read(request, _NewVersion)).new_version
+        await self._call(lambda: setattr(self._scheduler, "label", label))
+        return web.json_response({"success": True, "new_version": label})
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._scheduler.call(function))
+
+
+async def _read(request: web.Request, body_type: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=body_type)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(str(error)) from None
+
+
+def _reporting(report: Callable[[], object]) -> Handler:
+    async def handler(_: web.Request) -> web.Response:
+        return web.json_response(report())
+
+    return handler
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+def _guard(api_key: str | None) -> Middleware:
+    """Checks the key on every route but /health, and gives errors vLLM's shape."""
+    expected = f"Bearer {api_key}".encode()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if api_key and request.path != "/health" and not secrets.compare_digest(given, expected):
+            return _error(401, "Unauthorized")
+        try:
+            return await handler(request)
+        except InputError as error:
+            return _error(400, str(error))
+        except (web.HTTPException, ConnectionError):
+            raise
+        except Exception as error:
+            log.exception("%s failed", request.path)
+            return _error(500, f"{type(error).__name__}: {error}")
+
+    return guard
