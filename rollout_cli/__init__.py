@@ -1,0 +1,1 @@
+"""The `rollout` command. Nothing here is a Python API."""

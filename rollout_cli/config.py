@@ -1,0 +1,71 @@
+"""The training config: its keys, and the specs that it stands for."""
+
+from typing import Literal
+
+import msgspec
+
+from engine_launcher import EngineSpec
+from rollout import Limits, Sampling
+from rollout.errors import require
+from trainer_bridge import Schedule, TrainerSpec
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class TasksSection(Section, kw_only=True):
+    train: str
+    eval: str | None = None
+    held_out: int = 0
+    prompt_field: str | None = None
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.held_out >= 0, f"held_out must be 0 or more, not {self.held_out}")
+        require(not (self.eval and self.held_out), "set eval or held_out, not both")
+
+
+class StreamSection(Section):
+    group_size: int = 8
+    groups_per_step: int = 32
+    max_staleness: int = 0
+
+
+class ClientSection(Section):
+    encoding: Literal["packed", "pairs"] = "packed"
+    text: Literal["engine", "local"] = "engine"
+    send_seeds: bool = True
+    limits: Limits = Limits()
+
+
+class Config(Section, kw_only=True):
+    model: str
+    reward: str
+    steps: int
+    seed: int = 0
+    eval_every: int = 10
+    eval_samples: int = 1
+    checkpoint_every: int = 50
+    probe_tolerance: float | None = None
+    tasks: TasksSection
+    sampling: Sampling = Sampling()
+    stream: StreamSection = StreamSection()
+    client: ClientSection = ClientSection()
+    engine: EngineSpec
+    trainer: TrainerSpec
+
+    def __post_init__(self) -> None:
+        self.schedule()
+        require(self.sampling.temperature > 0, "sampling.temperature must be above 0 for training")
+
+    def schedule(self) -> Schedule:
+        return Schedule(
+            steps=self.steps,
+            eval_every=self.eval_every,
+            eval_samples=self.eval_samples,
+            checkpoint_every=self.checkpoint_every,
+            probe_tolerance=self.probe_tolerance,
+            seed=self.seed,
+            **msgspec.structs.asdict(self.stream),
+        )

@@ -1,0 +1,139 @@
+"""Reads a config file and `key=value` overrides. An error names where the bad key or value came from."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from rollout.errors import InputError, require, suggest
+from rollout.run_folder import FORMAT
+from rollout.task_files import read_text
+from rollout_cli.config import Config
+
+_HERE = Path(__file__).parent
+# A wheel has the configs inside this package, and a checkout has them beside it.
+SHIPPED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
+# Set once at the top, so that the engines and the trainer cannot disagree.
+SHARED_KEYS = {f"{section}.{key}": key for section in ("engine", "trainer") for key in ("model", "seed")}
+PATH_KEYS = ("tasks.train", "tasks.eval")
+COMMAND_LINE = "command line"
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file are relative to it, and those in `overrides` to the working directory."""
+    path = _find(name)
+    values = _read(path)
+    origins = dict.fromkeys(values, str(path))
+    _anchor_paths(values, path.parent)
+    changes = dict(map(_parse_override, overrides))
+    _anchor_paths(changes, Path())
+    values |= changes
+    origins |= dict.fromkeys(changes, COMMAND_LINE)
+
+    for key, value in values.items():
+        _check(key, value, origins[key])
+    for key in ("model", "reward", "steps", "tasks.train"):
+        require(key in values, f"{path}: the key {key!r} is missing")
+    values |= {key: values[shared] for key, shared in SHARED_KEYS.items() if shared in values}
+    try:
+        return msgspec.convert(_nest(values), Config)
+    except msgspec.ValidationError as error:
+        message, _, place = str(error).partition(" - at `$.")
+        section = f"{place.rstrip('`')}: " if place else ""
+        raise InputError(f"{path}{' with its overrides' if changes else ''}: {section}{message}") from None
+
+
+def config_as_saved(config: Config) -> dict[str, Any]:
+    """The values that `load_config` would read back as `config`."""
+    return _nest({k: v for k, v in _flatten(msgspec.to_builtins(config)) if k not in SHARED_KEYS})
+
+
+def _key_types(struct: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in msgspec.structs.fields(struct):
+        if isinstance(field.type, type) and issubclass(field.type, msgspec.Struct):
+            yield from _key_types(field.type, f"{prefix}{field.name}.")
+        elif prefix + field.name not in SHARED_KEYS:
+            yield prefix + field.name, field.type
+
+
+KEY_TYPES = dict(_key_types(Config))
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
+    if name not in shipped:
+        raise InputError(f"{name}: no such config file, and no shipped config. {suggest(name, shipped)}")
+    return shipped[name]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = dict(_flatten(tomllib.loads(read_text(path))))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: not readable as TOML: {error}") from None
+    # A run's own config.toml can start another run.
+    require(values.pop("format", FORMAT) == FORMAT, f"{path} is from a newer release: upgrade rollout")
+    return values
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    require(equals, f"{COMMAND_LINE}: {override!r} is not key=value, like steps=20")
+    key_type = KEY_TYPES.get(key)
+    takes_text = key_type is str or (type(None) in get_args(key_type) and str in get_args(key_type))
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, {"True": True, "False": False}.get(text, text) if key_type is bool else text
+    return key, text if takes_text and not isinstance(value, str) else value
+
+
+def _check(key: str, value: Any, origin: str) -> None:
+    if key in SHARED_KEYS:
+        raise InputError(f"{origin}: unknown key {key!r}. Set {SHARED_KEYS[key]!r} at the top instead.")
+    if key not in KEY_TYPES:
+        # A key in the wrong section is nearer than any spelling.
+        namesakes = [known for known in KEY_TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]
+        raise InputError(f"{origin}: unknown key {key!r}. {suggest(key, namesakes or KEY_TYPES)}")
+    try:
+        msgspec.convert(value, KEY_TYPES[key])
+    except msgspec.ValidationError as error:
+        raise InputError(f"{origin}: {key} cannot be {value!r}: {error}") from None
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    def anchored(path: str) -> Path:
+        return (folder / Path(path).expanduser()).absolute()
+
+    for key, value in values.items():
+        if not isinstance(value, str) or not value:
+            continue
+        is_local_model = key == "model" and anchored(value).is_dir()
+        if key in PATH_KEYS or is_local_model or (key == "engine.python" and "/" in value):
+            values[key] = str(anchored(value))
+        elif key == "reward" and (match := re.fullmatch(r"(.+\.py):(.*)", value)):
+            values[key] = f"{anchored(match[1])}:{match[2]}"
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _nest(values: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[name] = value
+    return nested

@@ -1,0 +1,32 @@
+"""What the commands print."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+# Paths and error messages are never read as markup.
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+STEP_FIELDS = {
+    "reward": "reward {:.3f}",
+    "length": "length {:.1f}",
+    "logprob_gap": "logprob_gap {:.1e}",
+    "probe_gap": "probe_gap {:.1e}",
+    "kl": "kl {:.4f}",
+}
+
+
+def progress_bar() -> Progress:
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(*columns, console=console, transient=True, refresh_per_second=2)
+
+
+def step_line(metrics: Mapping[str, Any]) -> str:
+    parts = [f"step {metrics['step']:>3}"]
+    parts += [form.format(metrics[name]) for name, form in STEP_FIELDS.items() if metrics.get(name) is not None]
+    parts.append(f"{sum(value for name, value in metrics.items() if name.startswith('seconds/')):.1f} s")
+    if metrics.get("eval_reward") is not None:
+        parts.append(f"held-out reward {metrics['eval_reward']:.3f}")
+    return "  ".join(parts)

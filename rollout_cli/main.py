@@ -1,0 +1,171 @@
+"""The commands and their options. Each imports what it needs when it runs, so that help is quick."""
+
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Rollouts and PPO for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Option(help="A Hugging Face folder or hub name.")]
+Kind = Annotated[str, typer.Option("--engine", help="The kind of engine: auto, vllm or embedded.")]
+Replicas = Annotated[int, typer.Option(min=1, help="Engines to launch.")]
+Gpus = Annotated[float | None, typer.Option(help="GPUs for each engine: a share of one, or several.")]
+Python = Annotated[str | None, typer.Option("--engine-python", help="The interpreter that has the engine.")]
+EngineArgs = Annotated[list[str] | None, typer.Option("--engine-arg", help="A flag for the engine. Repeatable.")]
+MaxModelLen = Annotated[int | None, typer.Option(help="A context shorter than the model's.")]
+
+
+@app.command()
+def train(
+    config: Annotated[str, typer.Argument(help="A TOML file, or a shipped config: quickstart, gsm8k.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Changes to the config, as key=value.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")] = None,
+) -> None:
+    """Train a model with PPO or GRPO."""
+    from datetime import datetime
+
+    from rollout_cli.config_files import load_config
+    from rollout_cli.train import run_training
+
+    out = out or Path("runs", f"{Path(config).stem}-{datetime.now():%Y%m%d-%H%M%S}")
+    run_training(load_config(config, overrides or ()), out)
+
+
+@app.command()
+def generate(
+    model: Model,
+    tasks: Annotated[Path, typer.Option(help="A JSONL, JSON, Parquet or CSV file.")],
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    url: Annotated[
+        list[str] | None,
+        typer.Option(help="A running engine, with its key in ROLLOUT_API_KEY. Repeatable. Otherwise, launch."),
+    ] = None,
+    group_size: Annotated[int, typer.Option(min=1, help="Samples for each task.")] = 1,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only this many tasks, from the start.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    reward: Annotated[str | None, typer.Option(help="math, module:function or file.py:function.")] = None,
+    prompt_field: Annotated[str | None, typer.Option(help="The field with the prompt, if unusual.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message for every prompt.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Every request's seed derives from this one.")] = 0,
+    seeds: Annotated[bool, typer.Option(help="Send seeds to the engines.")] = True,
+    kind: Kind = "auto",
+    replicas: Replicas = 1,
+    gpus: Gpus = None,
+    python: Python = None,
+    engine_args: EngineArgs = None,
+    max_model_len: MaxModelLen = None,
+) -> None:
+    """Sample and score replies to tasks, without training."""
+    import asyncio
+
+    import msgspec
+
+    from engine_launcher import EngineSpec, launch
+    from engine_launcher.kinds import check_environment
+    from rollout import Client, Fleet, Sampling, single_turn
+    from rollout.blocking import new_event_loop
+    from rollout.episodes import GroupRunner
+    from rollout.fleet import UrlFleet
+    from rollout.model import read_model_config
+    from rollout.run_folder import RunFolder
+    from rollout_cli.generate import generate as run_generation
+    from rollout_cli.inputs import load_reward, load_tasks
+
+    reward_function = load_reward(reward) if reward else None
+    task_list = load_tasks(tasks, prompt_field, reward_function)[:limit]
+    sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
+    spec = EngineSpec(
+        model=model,
+        kind=kind,
+        replicas=replicas,
+        gpus=gpus,
+        python=python,
+        args=tuple(engine_args or ()),
+        max_model_len=max_model_len,
+        seed=seed,
+    )
+    fleet: Fleet | None = UrlFleet(url, _api_key()) if url else None
+    read_model_config(model)
+    if not fleet:
+        check_environment(spec)
+    settings = {
+        "model": model,
+        "reward": reward,
+        "seed": seed,
+        "tasks": {
+            "file": str(tasks.resolve()),
+            "limit": limit,
+            "prompt_field": prompt_field,
+            "system": system,
+        },
+        "sampling": sampling,
+        "stream": {"group_size": group_size},
+        "client": {"send_seeds": seeds},
+        "engine": None if fleet else spec,
+    }
+    run = RunFolder(out, msgspec.to_builtins(settings))
+    agent = single_turn(reward_function, prompt_field=prompt_field, system=system)
+    with ExitStack() as stack:
+        fleet = fleet or stack.enter_context(launch(spec, log_dir=run.logs))
+        client = Client(fleet, model=model, engine=kind, send_seeds=seeds)
+        runner = GroupRunner(client, agent, group_size, sampling, seed)
+        stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(run_generation(runner, task_list, run))
+
+
+@app.command()
+def serve(
+    model: Model,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The first engine's port; others follow.")] = 8000,
+    log_dir: Annotated[Path | None, typer.Option(help="Where logs go. By default, a temporary folder.")] = None,
+    kind: Kind = "auto",
+    replicas: Replicas = 1,
+    gpus: Gpus = None,
+    python: Python = None,
+    engine_args: EngineArgs = None,
+    max_model_len: MaxModelLen = None,
+) -> None:
+    """Launch engines on loopback and keep them up until Ctrl-C. They ask for ROLLOUT_API_KEY, if it is set."""
+    from engine_launcher import EngineSpec, launch
+    from rollout_cli.display import console
+
+    spec = EngineSpec(
+        model=model,
+        kind=kind,
+        replicas=replicas,
+        gpus=gpus,
+        python=python,
+        args=tuple(engine_args or ()),
+        max_model_len=max_model_len,
+    )
+    console.print(f"Starting {model}")
+    with launch(spec, log_dir=log_dir, port=port, api_key=_api_key()) as engines:
+        for endpoint in engines.endpoints():
+            console.print(f"Serving at {endpoint.url} ({engines.spec.kind}, {engines.spec.dtype})")
+        engines.watch()
+
+
+def _api_key() -> str | None:
+    return os.environ.get("ROLLOUT_API_KEY") or None
+
+
+def main() -> None:
+    from rollout.errors import RolloutError
+
+    # So that a scheduler's SIGTERM unwinds as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="rollout")
+    except RolloutError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,47 @@
+"""How long a run is, and what each of its steps does."""
+
+import logging
+
+import msgspec
+
+from rollout.errors import require
+from rollout.sampling import Sampling
+from rollout.stream import check_stream_settings
+
+log = logging.getLogger(__name__)
+
+
+class Schedule(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings of the training loop.
+
+    Attributes:
+        eval_every: Steps between evaluations. The start and the end are always evaluated.
+        eval_samples: Episodes for each held-out task.
+        checkpoint_every: Steps between checkpoints. The end is always saved, and the newest is kept.
+        probe_tolerance: Replaces the default of `Client.load_weights`.
+    """
+
+    steps: int
+    group_size: int = 8
+    groups_per_step: int = 32
+    max_staleness: int = 0
+    eval_every: int = 10
+    eval_samples: int = 1
+    checkpoint_every: int = 50
+    probe_tolerance: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_stream_settings(self.group_size, self.groups_per_step, self.max_staleness)
+        for name in ("steps", "eval_every", "eval_samples", "checkpoint_every", "probe_tolerance"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be above 0, not {value}")
+
+    def is_due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self.steps
+
+
+def check_training_sampling(sampling: Sampling) -> None:
+    require(sampling.temperature > 0, "training needs a temperature above 0: greedy samples are all alike")
+    if sampling.truncates:
+        log.warning("top_k, top_p or min_p is set: the samples are not the trainer's own, which biases its steps")

@@ -1,0 +1,36 @@
+"""What the training loop needs from a trainer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from trainer_bridge.batch import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class StepResult:
+    """`logprobs` are the trainer's own from before the step, shaped like the batch's, at its temperatures."""
+
+    logprobs: Tensor
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+class Trainer(Protocol):
+    def step(self, batch: Batch) -> StepResult:
+        """Learns from one batch."""
+        ...
+
+    def logprobs(self, token_ids: Sequence[int], temperature: float) -> Sequence[float]:
+        """The logprob of each token after the first, under the current weights. Called from another thread."""
+        ...
+
+    def save_weights(self, folder: Path) -> None:
+        """Writes the current weights to a new Hugging Face folder, as safetensors."""
+        ...
+
+    def load_weights(self, folder: Path) -> None:
+        """Takes the weights in such a folder. The loop uses it once, to prove that updates reach the engines."""
+        ...

@@ -1,0 +1,98 @@
+"""Brings the trainer's weights to the engines, and proves that they arrive."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from rollout.blocking import BlockingClient
+from rollout.errors import WeightUpdateError
+from rollout.weights import HALF_PRECISION_TOLERANCE, WeightUpdate
+from trainer_bridge.trainer import Trainer
+
+# Noise as a share of each weight's spread. The first that moves logprobs clearly is used.
+NOISE_LEVELS = (0.2, 1.0, 5.0)
+CLEAR_CHANGE = 3 * HALF_PRECISION_TOLERANCE
+WITNESS_TOKENS = 32
+
+
+class WeightSync:
+    """Exports go to a hidden folder under `parent`, and last only until the engines have read them."""
+
+    def __init__(
+        self,
+        client: BlockingClient,
+        trainer: Trainer,
+        parent: Path,
+        temperature: float,
+        tolerance: float | None,
+    ) -> None:
+        self._client = client
+        self._trainer = trainer
+        self._parent = parent
+        self._temperature = temperature
+        self._tolerance = tolerance
+
+    def publish(self, version: int) -> WeightUpdate:
+        with self._scratch() as scratch:
+            self._trainer.save_weights(Path(scratch, "weights"))
+            return self._load(Path(scratch, "weights"), version)
+
+    def prove(self, version: int) -> WeightUpdate:
+        """Sends clearly changed weights and then the real ones, as `version`.
+
+        One training step can move logprobs less than bfloat16 rounding does, so its probe would pass an engine
+        that ignored the update.
+        """
+        with self._scratch() as scratch:
+            original, changed = Path(scratch, "original"), Path(scratch, "changed")
+            self._trainer.save_weights(original)
+            try:
+                self._change_trainer(original, changed)
+                self._load(changed, version)
+            finally:
+                self._trainer.load_weights(original)
+                restored = self._load(original, version)
+            return restored
+
+    def _change_trainer(self, original: Path, changed: Path) -> None:
+        witness = list(range(WITNESS_TOKENS))
+        before = torch.as_tensor(self._trainer.logprobs(witness, 1.0))
+        for level in NOISE_LEVELS:
+            write_noisy_copy(original, changed, level)
+            self._trainer.load_weights(changed)
+            after = torch.as_tensor(self._trainer.logprobs(witness, 1.0))
+            if (after - before).abs().mean() > max(CLEAR_CHANGE, 3 * (self._tolerance or 0)):
+                return
+        raise WeightUpdateError(
+            "the trainer's logprobs stayed within the tolerance when it was given other weights, so updates "
+            "cannot be checked: mend its load_weights, or lower the tolerance"
+        )
+
+    def _load(self, folder: Path, version: int) -> WeightUpdate:
+        return self._client.load_weights(
+            folder,
+            version,
+            check=lambda token_ids: self._trainer.logprobs(token_ids, self._temperature),
+            temperature=self._temperature,
+            tolerance=self._tolerance,
+        )
+
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix=".weights-", dir=self._parent)
+
+
+def write_noisy_copy(source: Path, target: Path, level: float) -> None:
+    """Changes every floating-point weight, so that any single one that an engine misses has an effect."""
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors"))
+    generator = torch.Generator().manual_seed(0)
+    for file in sorted(source.glob("*.safetensors")):
+        weights = load_file(file)
+        for name, weight in weights.items():
+            if weight.is_floating_point() and weight.numel() > 1:
+                noise = torch.randn(weight.shape, generator=generator)
+                weights[name] = noise.mul_(level * float(weight.std())).add_(weight).to(weight.dtype)
+        save_file(weights, target / file.name, {"format": "pt"})
