@@ -30,7 +30,7 @@ class EngineActor:
         try:
             self._server = start_server(partial(command_for, replica), environment, log, spec.start_timeout, port)
         except LaunchError as error:
-            raise LaunchError(f"engine {replica.index} ({spec.kind}): {error}") from None
+            raise LaunchError(f"engine {replica.number} ({spec.kind}): {error}") from None
         return f"http://{HOST}:{self._server.port}"
 
     def exit_report(self) -> str | None:

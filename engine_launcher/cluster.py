@@ -4,6 +4,8 @@ import logging
 import os
 import secrets
 import site
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -77,6 +79,7 @@ def _local_cluster(cpus: int | None, gpus: int | None) -> Iterator[None]:
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False
         stack.enter_context(_environment(settings))
+        cleanup = stack.enter_context(ExitStack())
         stack.callback(ray.shutdown)
         # Only Ray's own processes get the temporary home. Actors keep the user's, with its model cache.
         worker_environment = {"env_vars": {"HOME": str(Path.home())}}
@@ -89,7 +92,20 @@ def _local_cluster(cpus: int | None, gpus: int | None) -> Iterator[None]:
                 runtime_env=worker_environment,
                 logging_level=logging.WARNING,
             )
+        cleanup.enter_context(_start_janitor(home))
         yield
+
+
+def _start_janitor(home: Path) -> subprocess.Popen[bytes]:
+    import psutil
+    import ray
+
+    from engine_launcher import janitor
+
+    (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
+    pids = [str(child.pid) for child in psutil.Process(raylet.process.pid).children()]
+    command = [sys.executable, "-P", janitor.__file__, str(home), *pids]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 @contextmanager

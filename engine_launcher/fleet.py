@@ -109,11 +109,11 @@ def _running(
             actor = ray.remote(
                 num_cpus=replica.spec.cpus,
                 num_gpus=replica.spec.gpus,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, replica.index),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, replica.number),
             )(EngineActor).remote()
             actors.append(actor)
-            log = logs / f"engine-{replica.index}.log"
-            starts.append(actor.start.remote(replica, dict(os.environ), log, port and port + replica.index))
+            log = logs / f"engine-{replica.number}.log"
+            starts.append(actor.start.remote(replica, dict(os.environ), log, port and port + replica.number))
         yield actors, _urls_when_ready(starts)
     finally:
         # An actor that is still starting its engine is only killed, and the engine's watchdog does the rest.

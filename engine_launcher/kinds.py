@@ -24,7 +24,7 @@ class Replica(NamedTuple):
     """One engine process. `spec` has no "auto" or unset value left, and `weights` is what it loads."""
 
     spec: EngineSpec
-    index: int
+    number: int
     weights: str
     api_key: str | None
 
@@ -46,7 +46,7 @@ class Kind(NamedTuple):
 def _shared_flags(replica: Replica, port: int) -> list[str]:
     spec = replica.spec
     flags = ["--host", HOST, "--port", str(port), "--dtype", spec.dtype]
-    flags += ["--seed", str((spec.seed + replica.index) % 2**32)]
+    flags += ["--seed", str((spec.seed + replica.number) % 2**32)]
     if spec.max_model_len:
         flags += ["--max-model-len", str(spec.max_model_len)]
     return flags

@@ -52,7 +52,8 @@ def write_untied(source: Path, target: Path, ties: dict[str, str]) -> None:
             heads[name] = weights.get_tensor(stored)
     if heads:
         save_file(heads, target / HEAD_FILE, {"format": "pt"})
-    index = {"metadata": {}, "weight_map": {**files, **dict.fromkeys(heads, HEAD_FILE)}}
+    links = {name: _link_name(file) for name, file in files.items()}
+    index = {"metadata": {}, "weight_map": links | dict.fromkeys(heads, HEAD_FILE)}
     (target / INDEX_FILE).write_text(json.dumps(index))
 
     config = read_model_config(str(source))
@@ -60,8 +61,14 @@ def write_untied(source: Path, target: Path, ties: dict[str, str]) -> None:
         section["tie_word_embeddings"] = False
     (target / "config.json").write_text(json.dumps(config))
     for file in source.iterdir():
-        if file.is_file() and not (target / file.name).exists():
-            (target / file.name).symlink_to(file.absolute())
+        link = target / _link_name(file.name)
+        if file.is_file() and not link.exists():
+            link.symlink_to(file.absolute())
+
+
+def _link_name(file: str) -> str:
+    # transformers ignores the index when there is a file of this name.
+    return "model-body.safetensors" if file == "model.safetensors" else file
 
 
 def _weight_files(folder: Path) -> dict[str, str]:

@@ -26,6 +26,7 @@ def single_turn(reward: Reward | None, *, prompt_field: str | None = None, syste
         completion = await session.generate(prompt_ids)
         if reward is None:
             return None
+        score: Score | Awaitable[Score]
         if inspect.iscoroutinefunction(reward):
             score = reward(task, completion)
         else:

@@ -14,7 +14,7 @@ class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     pass
 
 
-class TasksSection(Section, kw_only=True):
+class TasksSection(Section, frozen=True, kw_only=True):
     train: str
     eval: str | None = None
     held_out: int = 0
@@ -26,20 +26,20 @@ class TasksSection(Section, kw_only=True):
         require(not (self.eval and self.held_out), "set eval or held_out, not both")
 
 
-class StreamSection(Section):
+class StreamSection(Section, frozen=True):
     group_size: int = 8
     groups_per_step: int = 32
     max_staleness: int = 0
 
 
-class ClientSection(Section):
+class ClientSection(Section, frozen=True):
     encoding: Literal["packed", "pairs"] = "packed"
     text: Literal["engine", "local"] = "engine"
     send_seeds: bool = True
     limits: Limits = Limits()
 
 
-class Config(Section, kw_only=True):
+class Config(Section, frozen=True, kw_only=True):
     model: str
     reward: str
     steps: int

@@ -1,0 +1,48 @@
+import aiohttp
+import pytest
+
+from rollout import Client, RolloutError, Sampling
+from tests.support.models import CONTEXT, WIDTH
+from tests.support.servers import engine_process
+
+ROUTE = "/inference/v1/rollout"
+
+
+async def post(url, body=None):
+    async with aiohttp.ClientSession() as http, http.post(url, json=body) as response:
+        return response.status, await response.json()
+
+
+async def test_pairs_are_the_default_encoding(embedded_url):
+    _, body = await post(embedded_url + ROUTE, {"token_ids": [5], "sampling_params": {"max_tokens": 1}})
+    ((logprob, token_id),) = body["choices"][0]["compact_logprobs"]
+    assert logprob < 0 and 0 <= token_id < WIDTH
+
+
+@pytest.mark.parametrize(
+    ("token_ids", "parameters", "message"),
+    [
+        ([], {}, "token_ids"),
+        ([-1], {}, "token_ids"),
+        ([WIDTH], {}, "out of vocabulary"),
+        ([5] * CONTEXT, {}, "maximum model length"),
+        ([5], {"max_tokens": 0}, "max_tokens"),
+        ([5], {"repetition_penalty": 1.1}, "repetition_penalty"),
+        ([5], {"n": 2}, ".n"),
+        ([5], {"bad_words": ["x"]}, "bad_words"),
+    ],
+)
+async def test_a_request_that_it_cannot_honour_is_a_400(embedded_url, token_ids, parameters, message):
+    status, body = await post(embedded_url + ROUTE, {"token_ids": token_ids, "sampling_params": parameters})
+    assert status == 400 and message in body["error"]["message"]
+
+
+async def test_the_key_guards_every_route(tiny_model, tmp_path):
+    with engine_process(tiny_model, tmp_path / "log", api_key="secret") as url:
+        for route in (ROUTE, "/pause", "/collective_rpc", "/update_weight_version"):
+            assert (await post(url + route))[0] == 401
+        with pytest.raises(RolloutError, match="API key"):
+            await Client(url, api_key="wrong").__aenter__()
+        async with Client(url, api_key="secret") as client:
+            assert len((await client.generate([5], Sampling(max_tokens=1))).token_ids) == 1
+    assert "secret" not in (tmp_path / "log").read_text()

@@ -1,0 +1,156 @@
+"""Launching on a real local Ray."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+from engine_launcher import EngineSpec, launch, ray_cluster
+from engine_launcher.process import free_port
+from rollout import BlockingClient, RolloutError, Sampling
+from tests.support.servers import is_alive, wait_for
+from trainer_bridge import RayTrainer, TrainerSpec
+
+DEVICES = ["4", "6", "7", "GPU-5a2f0c1e"]
+# Stands in for an engine's interpreter, where only its place and its environment matter.
+STAND_IN = f"""#!{sys.executable} -S
+import http.server, os, sys
+if "--port" in sys.argv:
+    print("devices", os.environ["CUDA_VISIBLE_DEVICES"], "home", os.environ["HOME"], flush=True)
+    if "--die" in sys.argv:
+        sys.exit("out of memory")
+    class Health(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+    http.server.HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Health).serve_forever()
+"""
+
+
+@pytest.fixture
+def stand_in(tmp_path, tiny_model):
+    python = tmp_path / "python"
+    python.write_text(STAND_IN)
+    python.chmod(0o755)
+    return {"model": tiny_model, "kind": "vllm", "python": str(python), "untie_embeddings": False}
+
+
+def descendants(pid=None):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def listening_on(port):
+    return next(p for p in descendants() if any(c.laddr.port == port and not c.raddr for c in p.net_connections()))
+
+
+class TestWithPretendGpus:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def cluster(cls):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("CUDA_VISIBLE_DEVICES", ",".join(DEVICES))
+            with ray_cluster(cpus=2, gpus=4):
+                yield
+
+    @pytest.mark.parametrize(("replicas", "gpus"), [(4, 1), (2, 2)])
+    def test_replicas_get_disjoint_devices(self, stand_in, tmp_path, replicas, gpus):
+        with launch(EngineSpec(replicas=replicas, gpus=gpus, **stand_in), log_dir=tmp_path) as engines:
+            assert len({endpoint.url for endpoint in engines.endpoints()}) == replicas
+        reports = [(tmp_path / f"engine-{index}.log").read_text().split() for index in range(replicas)]
+        devices = [report[1].split(",") for report in reports]
+        assert [len(own) for own in devices] == [gpus] * replicas
+        assert sorted(device for own in devices for device in own) == DEVICES
+        assert {report[3] for report in reports} == {str(Path.home())}
+
+    def test_half_gpus_share_a_device_and_an_engine_without_gpus_sees_none(self, stand_in, tmp_path):
+        with launch(EngineSpec(replicas=2, gpus=0.5, **stand_in), log_dir=tmp_path / "half"):
+            assert len({log.read_text().split()[1] for log in (tmp_path / "half").iterdir()}) == 1
+        with launch(EngineSpec(gpus=0, **stand_in), log_dir=tmp_path):
+            assert (tmp_path / "engine-0.log").read_text().startswith("devices  home")
+
+    def test_a_cluster_that_is_too_small_says_need_and_supply(self, stand_in, tiny_model):
+        message = r"need 1\.5 CPUs and 6 GPUs.*has 2 CPUs and 4 GPUs"
+        with pytest.raises(RolloutError, match=message), launch(EngineSpec(replicas=3, gpus=2, **stand_in)):
+            pass
+        with pytest.raises(RolloutError, match=r"needs 3 CPUs.*has 2 CPUs"):
+            RayTrainer(TrainerSpec(model=tiny_model, cpus=3)).__enter__()
+
+    def test_a_death_at_the_start_shows_the_log_and_releases_everything(self, stand_in, tmp_path):
+        spec = EngineSpec(replicas=2, args=("--die",), **stand_in)
+        with pytest.raises(RolloutError, match=r"(?s)code 1.*out of memory"), launch(spec, log_dir=tmp_path):
+            pass
+        wait_for(lambda: ray.available_resources().get("GPU") == 4)
+
+    def test_no_engine_survives_its_actor(self, stand_in, tmp_path):
+        port = free_port()
+        with launch(EngineSpec(**stand_in), log_dir=tmp_path, port=port) as engines:
+            engine = listening_on(port)
+            family = [engine, *engine.children()]
+            engine.parent().kill()
+            wait_for(lambda: not any(map(is_alive, family)))
+            with pytest.raises(RolloutError, match="engine 0 lost its actor"):
+                engines.watch()
+
+
+def test_two_engines_and_two_trainers_fit_on_two_cores_and_keep_to_loopback(tiny_model, tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    environment, earlier = dict(os.environ), set(descendants())
+    trainer_spec = TrainerSpec(model=tiny_model, gpus=0)
+    with (
+        ray_cluster(cpus=2),
+        RayTrainer(trainer_spec) as first,
+        RayTrainer(trainer_spec) as second,
+        launch(EngineSpec(model=tiny_model, replicas=2, gpus=0), log_dir=tmp_path) as engines,
+    ):
+        assert first.logprobs([5, 6]) == second.logprobs([5, 6])
+        unseeded = []
+        for endpoint in engines.endpoints():
+            with BlockingClient(endpoint.url) as client:
+                unseeded.append(client.generate([5], Sampling(max_tokens=8)).token_ids.tolist())
+        assert unseeded[0] != unseeded[1]
+
+        started = set(descendants()) - earlier
+        addresses = {end.ip for p in started for c in p.net_connections() for end in (c.laddr, c.raddr) if end}
+        assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+        # The process that would ask for cloud metadata finds the file that tells it not to.
+        dashboard = next(p for p in started if any(part.endswith("dashboard.py") for part in p.cmdline()))
+        assert Path(dashboard.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
+    wait_for(lambda: not any(map(is_alive, started)))
+    assert list(home.iterdir()) == []
+    assert {name: os.environ.get(name) for name in environment} == environment
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_survives_the_driver(stand_in, tmp_path, signal_number):
+    command = ["serve", "--model", stand_in["model"], "--engine-python", stand_in["python"], "--log-dir", tmp_path]
+    with subprocess.Popen(
+        [sys.executable, "-m", "rollout_cli", *command, "--port", str(free_port())],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as driver:
+        assert any("Serving at" in line for line in driver.stdout)
+        family = descendants(driver.pid)
+        assert len(family) > 5
+        # A terminal sends Ctrl-C to the whole foreground group.
+        (os.killpg if signal_number == signal.SIGINT else os.kill)(driver.pid, signal_number)
+    wait_for(lambda: not any(map(is_alive, family)), 30)
+
+
+def test_it_joins_the_cluster_that_it_is_in_and_leaves_it_running(stand_in, tmp_path):
+    script = (
+        "import ray; from engine_launcher import EngineSpec, launch\n"
+        f"with launch(EngineSpec(**{stand_in!r}), log_dir={str(tmp_path)!r}): print(ray.cluster_resources()['CPU'])"
+    )
+    with ray_cluster(cpus=3):
+        environment = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()[-1] == "3.0"
+        assert ray.get(ray.remote(lambda: 1).remote()) == 1

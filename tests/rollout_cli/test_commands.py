@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas
+import pytest
+
+from rollout_cli.config_files import SHIPPED
+from tests.support.servers import vllm_settings
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+ADDITION = SHIPPED / "addition.jsonl"
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def rollout(*arguments):
+    return python("-m", "rollout_cli", *arguments)
+
+
+def metrics_of(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def vllm_overrides():
+    return [f"engine.{key}={value}" for key, value in vllm_settings().items()]
+
+
+def test_train_writes_the_run_folder_and_never_overwrites_it(tiny_model, tmp_path):
+    command = ["train", "quickstart", "--out", tmp_path, f"model={tiny_model}", "steps=2", "engine.max_model_len=128"]
+    result = rollout(*command)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("\nstep ") == 3 and "held-out reward" in result.stdout
+    assert [metrics["step"] for metrics in metrics_of(tmp_path)] == [0, 1, 2]
+    assert (tmp_path / "logs" / "engine-0.log").exists()
+    tasks = pandas.read_parquet(tmp_path / "trajectories").groupby("split")["task"].agg(set)
+    assert len(tasks["eval"]) == 32 and not tasks["eval"] & tasks["train"]
+
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    again = rollout(*command)
+    assert again.returncode == 1 and "already holds" in again.stderr
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+@pytest.mark.parametrize("launches", [True, False])
+def test_generate_writes_trajectories_that_pandas_opens(tiny_model, embedded_url, tmp_path, launches):
+    options = ["--limit", 5, "--group-size", 3, "--max-tokens", 6, "--reward", "math"]
+    options += [] if launches else ["--url", embedded_url]
+    result = rollout("generate", "--model", tiny_model, "--tasks", ADDITION, "--out", tmp_path, *options)
+    assert result.returncode == 0, result.stderr
+    frame = pandas.read_parquet(tmp_path / "trajectories")
+    assert frame.groupby("task_id").size().to_dict() == dict.fromkeys(range(5), 3)
+    assert set(frame["status"]) == {"ok"} and frame["loss_mask"].map(sum).max() == 6
+    assert metrics_of(tmp_path)[0]["reward"] == pytest.approx(frame["reward"].mean())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stepz=1", "Did you mean 'steps'"),
+        ("reward=maths", "Did you mean 'math'"),
+        ("tasks.prompt_field=promt", "addition.jsonl, line 1: no field 'promt'. Did you mean 'prompt'"),
+        ("tasks.held_out=999", "only 144 tasks"),
+        ("model=/no/model", "cannot read config.json"),
+        ("engine.kind=vllm", "engine.python"),
+    ],
+)
+def test_bad_input_gets_one_line_before_anything_starts(tiny_model, tmp_path, override, message):
+    result = rollout("train", "quickstart", "--out", tmp_path / "run", f"model={tiny_model}", override)
+    assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_math_reward_checks_its_answers_before_anything_starts(tiny_model, tmp_path):
+    tasks = tmp_path / "tasks.csv"
+    tasks.write_text("question,answer\nOne?,1\nTwo?,two\n")
+    result = rollout("generate", "--model", tiny_model, "--tasks", tasks, "--out", tmp_path / "o", "--reward", "math")
+    assert "tasks.csv, line 3: field 'answer' is 'two'" in result.stderr and not (tmp_path / "o").exists()
+
+
+def test_the_training_script_runs(tiny_model, tmp_path):
+    result = python(SCRIPTS / "train.py", "--model", tiny_model, "--tasks", ADDITION, "--out", tmp_path, "--steps", 1)
+    assert result.returncode == 0, result.stderr
+    assert metrics_of(tmp_path)[1]["logprob_gap"] < 1e-3
+
+
+def test_the_reward_loop_script_runs(tiny_model, embedded_url):
+    result = python(SCRIPTS / "reward_loop.py", "--model", tiny_model, "--url", embedded_url)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("best of 4") == 4
+
+
+@pytest.mark.vllm
+def test_the_quickstart_takes_checked_steps_on_vllm(tmp_path):
+    overrides = ["steps=2", "sampling.temperature=0.7", "tasks.held_out=4", *vllm_overrides()]
+    result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
+    assert result.returncode == 0, result.stderr
+    _, *steps = metrics_of(tmp_path)
+    assert [step["logprob_gap"] < 1e-3 and step["probe_gap"] < 1e-3 for step in steps] == [True, True]
+
+
+@pytest.mark.vllm
+def test_vllms_stale_output_head_is_caught_even_at_the_half_precision_tolerance(tmp_path):
+    overrides = ["engine.untie_embeddings=false", "probe_tolerance=0.15", *vllm_overrides()]
+    result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
+    assert result.returncode == 1 and "differ from the trainer's" in result.stderr and "tied" in result.stderr
+    assert not (tmp_path / "metrics.jsonl").exists()

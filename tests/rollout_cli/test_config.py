@@ -1,0 +1,85 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine_launcher import EngineSpec
+from rollout import RolloutError
+from rollout.run_folder import RunFolder
+from rollout_cli.config_files import SHIPPED, config_as_saved, load_config
+from rollout_cli.inputs import load_reward
+from rollout_cli.train import share_gpus
+from trainer_bridge import TrainerSpec
+
+
+def test_overrides_are_typed_by_their_key():
+    overrides = ["seed=7", "trainer.learning_rate=2e-5", "tasks.system=42", 'engine.args=["--a", "1"]']
+    config = load_config("quickstart", [*overrides, "client.send_seeds=False", "engine.kind=vllm"])
+    assert (config.trainer.learning_rate, config.tasks.system, config.engine.args) == (2e-5, "42", ("--a", "1"))
+    assert (config.engine.seed, config.trainer.seed, config.schedule().seed) == (7, 7, 7)
+    assert (config.client.send_seeds, config.engine.kind) == (False, "vllm")
+
+
+def test_paths_are_relative_to_where_they_were_written():
+    config = load_config("gsm8k", ["tasks.train=mine.jsonl"])
+    assert config.tasks.train == str(Path.cwd() / "mine.jsonl")
+    assert load_config("quickstart").tasks.train == str(SHIPPED / "addition.jsonl")
+
+
+def test_a_runs_saved_config_reads_back_the_same(tmp_path):
+    config = load_config("quickstart", ["seed=3", 'sampling.stop=["a"]'])
+    RunFolder(tmp_path, config_as_saved(config))
+    assert load_config(str(tmp_path / "config.toml")) == config
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.learning_rte=1", "command line: unknown key .* Did you mean 'trainer.learning_rate'"),
+        ("temperature=0.7", "Did you mean 'sampling.temperature'"),
+        ("engine.model=m", "Set 'model' at the top"),
+        ("steps=many", "steps cannot be 'many'"),
+        ("steps=0", "steps must be above 0"),
+        ("steps", "not key=value"),
+        ("engine.kind=vlm", "engine: unknown kind 'vlm'. Did you mean 'vllm'"),
+        ("sampling.temperature=0", "above 0"),
+    ],
+)
+def test_a_bad_override_is_named(override, message):
+    with pytest.raises(RolloutError, match=message):
+        load_config("quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("[stream]\ngroupsize = 1", "Did you mean 'stream.group_size'"), ("a = \n", "line 1"), ("", "'model' is missing")],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(RolloutError, match=f"mine.toml: .*{message}"):
+        load_config(str(tmp_path / "mine.toml"))
+
+
+def test_rewards_load_from_a_file_or_a_module_in_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", sys.path[:])
+    Path("my_rewards.py").write_text("def score(task, completion): return 3\ndef lone(text): return 1")
+    assert load_reward("my_rewards.py:score")({}, None) == load_reward("my_rewards:score")({}, None) == 3
+    for name, message in [
+        ("maths", "Did you mean 'math'"),
+        ("my_rewards.py:scor", "Did you mean 'score'"),
+        ("my_rewards.py:lone", "two arguments"),
+        ("missing.py:score", "does not exist"),
+        ("missing:score", "No module named 'missing'"),
+    ]:
+        with pytest.raises(RolloutError, match=message):
+            load_reward(name)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "engine_gpus", "shares"),
+    [(0, None, (0, 0)), (1, None, (0.5, 0.5)), (8, None, (1, 1)), (1, 0.25, (0.25, 0.75)), (1, 1, (1, 1))],
+)
+def test_engines_and_trainer_share_the_gpus_that_there_are(gpus, engine_gpus, shares):
+    engine, trainer = share_gpus(EngineSpec(model="m", gpus=engine_gpus), TrainerSpec(model="m"), gpus)
+    assert (engine.gpus, trainer.gpus) == shares

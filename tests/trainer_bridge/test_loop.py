@@ -1,0 +1,76 @@
+import json
+
+import pandas
+import pytest
+
+from engine_launcher import EngineSpec, launch
+from rollout import BlockingClient, RolloutError, Sampling, single_turn
+from rollout.dialects.vllm import VllmDialect
+from tests.support.models import WIDTH, Reference
+from tests.support.servers import vllm_settings
+from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
+
+TASKS = [{"prompt": f"number {number}"} for number in range(6)]
+prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < WIDTH // 4).mean()))
+
+
+def run(engines, model, out, agent=prefers_low_ids, steps=1, trainer=None, **settings):
+    trainer = trainer or PPOTrainer(TrainerSpec(model=model, learning_rate=2e-3, dtype="float32", **settings))
+    schedule = Schedule(steps=steps, group_size=8, groups_per_step=4, eval_samples=16, probe_tolerance=1e-3)
+    sampling = Sampling(max_tokens=4, temperature=0.7)
+    with BlockingClient(engines, model=model) as client:
+        return train(
+            client, trainer, agent, TASKS[:4], out=out, schedule=schedule, sampling=sampling, eval_tasks=TASKS[4:]
+        )
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
+def test_training_raises_held_out_reward_with_matching_logprobs(embedded_url, tiny_model, tmp_path, algorithm):
+    history = run(embedded_url, tiny_model, tmp_path, steps=20, algorithm=algorithm)
+    assert history[-1]["eval_reward"] > history[0]["eval_reward"] + 0.3
+    assert all(metrics["logprob_gap"] < 1e-4 and metrics["probe_gap"] < 1e-4 for metrics in history[1:])
+    assert [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()] == history
+    assert [metrics["step"] for metrics in history if "eval_reward" in metrics] == [0, 10, 20]
+
+    frame = pandas.read_parquet(tmp_path / "trajectories")
+    assert not frame.duplicated(["group_id", "sample", "row"]).any()
+    assert (frame["versions"].map(max) == frame["step"] - (frame["split"] == "train")).all()
+    last = frame.iloc[-1]
+    sampled = last["loss_mask"][1:] == 1
+    expected = Reference(tmp_path / "checkpoints" / "step-000020")(last["token_ids"], 0.7)
+    assert last["logprobs"][1:][sampled] == pytest.approx(expected[sampled], abs=1e-3)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_an_engine_that_ignores_updates_is_caught_before_the_first_step(
+    embedded_url, tiny_model, reference, tmp_path, monkeypatch
+):
+    with BlockingClient(embedded_url) as client:
+        client.load_weights(tiny_model, 0)
+    load_weights = VllmDialect.load_weights
+    monkeypatch.setattr(VllmDialect, "load_weights", lambda self, _, version: load_weights(self, tiny_model, version))
+    trainer = PPOTrainer(TrainerSpec(model=tiny_model, dtype="float32"))
+    with pytest.raises(RolloutError, match="differ from the trainer's"):
+        run(embedded_url, tiny_model, tmp_path, trainer=trainer)
+    assert not (tmp_path / "trajectories").exists()
+    assert trainer.logprobs([5, 6, 7]) == pytest.approx(reference([5, 6, 7]), abs=1e-4)
+
+
+def test_a_trainer_that_ignores_the_changed_weights_proves_nothing(embedded_url, tiny_model, tmp_path):
+    trainer = PPOTrainer(TrainerSpec(model=tiny_model, dtype="float32"))
+    trainer.load_weights = lambda folder: None
+    with pytest.raises(RolloutError, match="mend its load_weights"):
+        run(embedded_url, tiny_model, tmp_path, trainer=trainer)
+
+
+def test_a_step_without_one_good_episode_stops_the_run_with_the_traceback(embedded_url, tiny_model, tmp_path):
+    with pytest.raises(RolloutError, match=r"(?s)episode of step 0 failed.*KeyError: 'answer'"):
+        run(embedded_url, tiny_model, tmp_path, agent=single_turn(lambda task, completion: task["answer"]))
+    assert set(pandas.read_parquet(tmp_path / "trajectories")["status"]) == {"failed"}
+
+
+@pytest.mark.vllm
+def test_vllm_on_raw_logprobs_is_caught_before_the_first_step(tiny_model, tmp_path):
+    spec = EngineSpec(model=tiny_model, args=("--logprobs-mode", "raw_logprobs"), **vllm_settings())
+    with launch(spec, log_dir=tmp_path) as engines, pytest.raises(RolloutError, match="leave out temperature"):
+        run(engines, tiny_model, tmp_path)
