@@ -161,7 +161,7 @@ def default_gpu_share(gpus: float, users: int) -> float:
 def _find_python(python: str | None) -> str:
     if python is None:
         return sys.executable
-    found = shutil.which(Path(python).expanduser())
+    found = shutil.which(python)
     if found is None:
         raise InputError(f"engine.python: {python} is not a program. Give an interpreter, like env/bin/python")
     # Not resolved: following a virtual environment's link would leave that environment.

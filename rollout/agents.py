@@ -40,6 +40,6 @@ def single_turn(reward: Reward | None, *, prompt_field: str | None = None, syste
 def _call_sync(reward: Reward, task: Task, completion: Completion) -> Score | Awaitable[Score]:
     try:
         return reward(task, completion)
-    # A future cannot carry StopIteration, and SystemExit would end the event loop.
-    except (StopIteration, SystemExit) as error:
+    # A future cannot carry it, and would never finish.
+    except StopIteration as error:
         raise RuntimeError(f"the reward function raised {error!r}") from error

@@ -1,6 +1,7 @@
 """The client for code that is not async. Its event loop has its own thread, so it works in a notebook too."""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Coroutine, Generator, Iterable, Sequence
@@ -29,6 +30,13 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # A task of the user's that raises one of these fails, but also breaks out of the loop.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            return loop.run_forever()
+
+
 class BlockingClient:
     """`Client`, `collect` and `Stream` as plain calls, with the same options. Use it with `with`."""
 
@@ -40,7 +48,9 @@ class BlockingClient:
         if self._loop:
             raise RolloutError("this client is already open")
         self._loop = new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-client", daemon=True)
+        self._thread = threading.Thread(
+            target=_run_until_stopped, args=[self._loop], name="rollout-client", daemon=True
+        )
         self._thread.start()
         try:
             self._wait(self._client.__aenter__())

@@ -8,6 +8,7 @@ from rollout.dialects import Dialect
 from rollout.errors import EngineError, ReplyError, RolloutError
 from rollout.fleet import Endpoint
 from rollout.generation import Generation, version_of
+from rollout.replies import Reply
 from rollout.transport import Link
 
 ABORT_TIMEOUT = 5.0
@@ -30,7 +31,8 @@ class Engine:
     def __init__(self, endpoint: Endpoint, link: Link, dialect: Dialect, width: int, counters: Counters) -> None:
         self.endpoint = endpoint
         self.dialect = dialect
-        self.version = version_of(dialect.version_label, 0)
+        self.version = version_of(dialect.version_label)
+        self._version_is_ours = False
         # Why the engine's weights are in doubt. It gets no requests until an update clears this.
         self.doubt: str | None = None
         self._link = link
@@ -43,13 +45,22 @@ class Engine:
     def load(self) -> int:
         return len(self._deadlines)
 
+    def expect_version(self, version: int) -> None:
+        """From now on, tokens with another label mean that the engine has lost these weights."""
+        self.version, self._version_is_ours = version, True
+
     async def run_try(self, generation: Generation, timeout: float) -> None:
         """Adds to `generation` what one request brings. It is unfinished if the engine aborted it."""
         request = generation.next_request()
         version = self.version
 
-        def receive(body: bytes) -> None:
+        def receive(body: bytes, whole: bool) -> None:
             reply = self.dialect.parse(body, self._width)
+            # Its tokens may include the end token, so it cannot be continued.
+            if whole and reply.finish_reason is None:
+                raise ReplyError(f"finish_reason is missing after position {len(reply.token_ids)}")
+            if self._version_is_ours:
+                self._require_version(reply, version)
             self._counters.compact_fallbacks += reply.fell_back
             generation.add(reply, version)
 
@@ -61,7 +72,7 @@ class Engine:
                 await self._link.generate(self.dialect.route, self.dialect.encode(request), receive)
         except TimeoutError:
             self._abort_soon(request.id)
-            raise EngineError(f"no complete reply within request_timeout, {timeout:g} s") from None
+            raise EngineError(f"no complete reply within its timeout of {timeout:g} s") from None
         except asyncio.CancelledError:
             self._abort_soon(request.id)
             raise
@@ -85,6 +96,13 @@ class Engine:
     async def finish_aborts(self) -> None:
         if self._aborts:
             await asyncio.wait(self._aborts)
+
+    def _require_version(self, reply: Reply, version: int) -> None:
+        for span in reply.label_spans:
+            if span.end > span.start and str(span.version) != str(version):
+                fault = f"it labels its tokens as version {span.version}, not {version}"
+                self.doubt = f"Engine {self.endpoint.url} was restarted, or updated by someone else: {fault}."
+                raise EngineError(fault)
 
     def _abort_soon(self, request_id: str) -> None:
         task = asyncio.create_task(self._abort(request_id))

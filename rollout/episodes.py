@@ -84,7 +84,7 @@ class GroupRunner:
             # Agents append to a task's messages, which its other episodes must not see.
             score = await self.agent(session, _copy_containers(task))
             reward, parts = (None, {}) if score is None else read_score(score)
-        except (Exception, asyncio.CancelledError):
+        except (Exception, SystemExit, asyncio.CancelledError):
             # A CancelledError that was not meant for this episode comes from a task that the agent awaited.
             if (current := asyncio.current_task()) and current.cancelling():
                 raise

@@ -13,10 +13,10 @@ from rollout.sampling import Sampling, derive_seed
 from rollout.text import cut_at_stop, decode_after
 
 
-def version_of(label: str | int | None, default: int) -> int:
-    """The version that an engine's label names. Before its first update, an engine has no number."""
+def version_of(label: str | int | None) -> int:
+    """The version that an engine's label names. Before its first update, an engine has no number: that is 0."""
     text = str(label)
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else default
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
 
 
 class Generation:
@@ -55,7 +55,7 @@ class Generation:
         if reply.finish_reason in ("stop", "length") and self.count + count == 0:
             raise ReplyError(f"finish_reason is {reply.finish_reason!r}, but position 0 has no token")
         for span in reply.label_spans or [LabelSpan(dispatch_version, 0, count)]:
-            self._add_span(version_of(span.version, dispatch_version), span.end + self.count)
+            self._add_span(version_of(span.version), span.end + self.count)
         self._replies.append(reply)
         self.count += count
         self.try_ended = reply.finish_reason is not None
@@ -80,12 +80,12 @@ class Generation:
         assert self.finish_reason
         prompt = self._prompt_ids.tolist()
         token_ids = [token_id for reply in self._replies for token_id in reply.token_ids.tolist()]
-        if self.finish_reason == "stop" and not isinstance(self._replies[-1].stop_reason, str):
-            token_ids.pop()
         if cut := cut_at_stop(tokenizer, prompt, token_ids, self._sampling.stop):
             # No engine saw a stop string that spans a join, so generation ran on past it.
             count = cut[0] if self._continued else self.count
             return self._completion(count, cut[1], "stop")
+        if self.finish_reason == "stop":
+            token_ids.pop()
         return self._completion(self.count, decode_after(tokenizer, prompt, token_ids), self.finish_reason)
 
     def without_text(self) -> Completion:

@@ -121,6 +121,9 @@ def parse_reply(body: bytes | bytearray | memoryview, width: int) -> Reply:
             forms.append(_read_pairs(choice.compact_logprobs, width))
         except ReplyError as error:
             faults["compact_logprobs"] = str(error)
+    if choice.token_ids:
+        faults |= {form.field: f"{form.field} is empty" for form in forms if not len(form.token_ids)}
+        forms = [form for form in forms if len(form.token_ids)]
     fell_back = not forms and bool(faults)
 
     try:

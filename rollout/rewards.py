@@ -14,6 +14,8 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+_LATEX_DECORATION = re.compile(r"\\[!$]")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 # A model can repeat digits until Python refuses to convert them.
 _MAX_DIGITS = 1000
 
@@ -24,7 +26,8 @@ def math(task: Task, completion: Completion) -> float:
 
 
 def last_number(text: str) -> Fraction | None:
-    matches = list(_NUMBER.finditer(text))
+    plain = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_DECORATION.sub("", text.replace("{,}", ",")))
+    matches = list(_NUMBER.finditer(plain))
     return _value(matches[-1]) if matches else None
 
 

@@ -1,14 +1,17 @@
 """The folder that a run writes. A file or a checkpoint appears there whole or not at all."""
 
+import fcntl
 import json
+import logging
 import math
 import os
 import shutil
 import tomllib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tomli_w
 
@@ -16,6 +19,8 @@ from rollout.errors import InputError
 from rollout.records import Group
 
 FORMAT = 1
+
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -25,13 +30,25 @@ class RunFolder:
         self.path = Path(path).resolve()
         self.logs = self.path / "logs"
         self._parts = 0
-        self._require_unused()
         try:
-            self.logs.mkdir(parents=True, exist_ok=True)
-            with self._staged(self.path / "config.toml") as staged:
-                staged.write_text(tomli_w.dumps({"format": FORMAT, **_without_none(config)}), encoding="utf-8")
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+            self._release = weakref.finalize(self, os.close, descriptor)
+            self._claim(descriptor)
+            self.logs.mkdir(exist_ok=True)
+            self.write_config(config)
         except OSError as error:
             raise InputError(f"cannot write the run folder {self.path}: {error}") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        with self._staged(self.path / "config.toml") as staged:
+            staged.write_text(tomli_w.dumps({"format": FORMAT, **_without_none(config)}), encoding="utf-8")
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         # JSON has no NaN or infinity.
@@ -72,13 +89,20 @@ class RunFolder:
                 shutil.rmtree(staged)
             staged.unlink(missing_ok=True)
 
-    def _require_unused(self) -> None:
+    def _claim(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another run is writing {self.path}: choose another output folder") from None
+        except OSError:
+            log.warning("The file system of %s has no locks: do not start a second run there", self.path)
         taken = [name for name in ("metrics.jsonl", "trajectories", "checkpoints") if (self.path / name).exists()]
         config = self.path / "config.toml"
         # A run that failed before its first result may be started again.
         if config.exists() and not _is_run_config(config):
             taken.append(config.name)
         if taken:
+            self._release()
             raise InputError(f"{self.path} already holds {', '.join(taken)}: choose another output folder")
 
 

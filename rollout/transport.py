@@ -10,6 +10,8 @@ from rollout.errors import EngineError, RefusedError, ReplyError, RolloutError, 
 from rollout.fleet import Endpoint
 
 T = TypeVar("T")
+# Takes a body or a line, and whether that is the whole reply.
+Receiver = Callable[[bytes, bool], None]
 CONTROL_CONNECTIONS = 64
 # 4xx statuses that describe the moment, not the request.
 PASSING_STATUSES = frozenset({408, 425, 429})
@@ -69,7 +71,7 @@ class Link:
         if endpoint.api_key:
             self._headers["Authorization"] = f"Bearer {endpoint.api_key}"
 
-    async def generate(self, route: str, body: bytes, receive: Callable[[bytes], None]) -> None:
+    async def generate(self, route: str, body: bytes, receive: Receiver) -> None:
         """Posts `body`, and gives `receive` the reply: whole, or line by line if it is flushed."""
         try:
             async with self._pools.generation.post(
@@ -80,7 +82,7 @@ class Link:
                 if response.content_type == "application/x-ndjson":
                     await _read_lines(response.content, receive)
                 else:
-                    receive(await response.read())
+                    receive(await response.read(), True)
         except (aiohttp.ClientError, OSError) as error:
             raise _transport_error(route, error) from error
 
@@ -107,19 +109,19 @@ class Link:
             raise _transport_error(route, error) from error
 
 
-async def _read_lines(content: aiohttp.StreamReader, receive: Callable[[bytes], None]) -> None:
+async def _read_lines(content: aiohttp.StreamReader, receive: Receiver) -> None:
     # aiohttp's own line reader caps the length of a line.
     unfinished: list[bytes] = []
     async for data in content.iter_any():
         start = 0
         while (end := data.find(b"\n", start)) >= 0:
             if line := b"".join([*unfinished, data[start:end]]).strip():
-                receive(line)
+                receive(line, False)
             unfinished.clear()
             start = end + 1
         unfinished.append(data[start:])
     if line := b"".join(unfinished).strip():
-        receive(line)
+        receive(line, False)
 
 
 def _decode(route: str, status: int, body: bytes, reply_type: type[T]) -> T:

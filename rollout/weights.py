@@ -1,6 +1,7 @@
 """Weight updates, checked by their effect: an engine has the new weights when its logprobs say so."""
 
 import asyncio
+import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -62,12 +63,12 @@ class Probe:
 
     async def fill_cache(self, engine: Engine) -> None:
         """Caches the prompt under the old weights, so that a cache that survives the update shows."""
-        await self._sample(engine, 1)
+        # Weights too broken to sample from are a reason to update, not an obstacle.
+        with contextlib.suppress(EngineError):
+            await self._sample(engine, 1)
 
-    async def measure(self, engine: Engine, version: int, checking: asyncio.Lock) -> float:
+    async def measure(self, engine: Engine, checking: asyncio.Lock) -> float:
         completion = await self._sample(engine, PROBE_TOKENS)
-        if labels := {span.version for span in completion.version_spans} - {version}:
-            raise WeightUpdateError(f"it labels its tokens as version {min(labels)}, not {version}")
         # A trainer's model is not made for several callers at once.
         async with checking:
             expected = await self._expected([*self.prompt.tolist(), *completion.token_ids.tolist()])
@@ -124,15 +125,17 @@ async def update_engines(
     checking = asyncio.Lock()
 
     async def update(engine: Engine, path: str) -> float | None:
-        # An engine in doubt may still be paused, and would never answer.
-        if probe and engine.doubt is None:
-            await probe.fill_cache(engine)
         await engine.dialect.pause()
         await engine.drain(DRAIN_GRACE)
+        # Only now, when the probe has no queue to wait in. An engine in doubt may be unable to sample.
+        if probe and engine.doubt is None:
+            await engine.dialect.resume()
+            await probe.fill_cache(engine)
+            await engine.dialect.pause()
         await engine.dialect.load_weights(path, version)
         await engine.dialect.resume()
-        engine.version = version
-        return await probe.measure(engine, version, checking) if probe else None
+        engine.expect_version(version)
+        return await probe.measure(engine, checking) if probe else None
 
     outcomes: list[float | BaseException | None] = [asyncio.CancelledError()] * len(engines)
     try:

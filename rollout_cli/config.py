@@ -47,6 +47,7 @@ class Config(Section, frozen=True, kw_only=True):
     eval_every: int = 10
     eval_samples: int = 1
     checkpoint_every: int = 50
+    max_failed_share: float = 0.5
     probe_tolerance: float | None = None
     tasks: TasksSection
     sampling: Sampling = Sampling()
@@ -58,6 +59,10 @@ class Config(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         self.schedule()
         require(self.sampling.temperature > 0, "sampling.temperature must be above 0 for training")
+        require(
+            self.trainer.algorithm != "grpo" or self.stream.group_size > 1,
+            "GRPO compares the samples of a group: set stream.group_size to 2 or more",
+        )
 
     def schedule(self) -> Schedule:
         return Schedule(
@@ -65,6 +70,7 @@ class Config(Section, frozen=True, kw_only=True):
             eval_every=self.eval_every,
             eval_samples=self.eval_samples,
             checkpoint_every=self.checkpoint_every,
+            max_failed_share=self.max_failed_share,
             probe_tolerance=self.probe_tolerance,
             seed=self.seed,
             **msgspec.structs.asdict(self.stream),

@@ -1,5 +1,6 @@
 """Reads a config file and `key=value` overrides. An error names where the bad key or value came from."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     _anchor_paths(values, path.parent)
     changes = dict(map(_parse_override, overrides))
     _anchor_paths(changes, Path())
+    if "tasks.eval" in changes:
+        values.pop("tasks.held_out", None)
     values |= changes
     origins |= dict.fromkeys(changes, COMMAND_LINE)
 
@@ -108,7 +111,7 @@ def _check(key: str, value: Any, origin: str) -> None:
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     def anchored(path: str) -> Path:
-        return (folder / Path(path).expanduser()).absolute()
+        return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111 - pathlib raises for unknown users
 
     for key, value in values.items():
         if not isinstance(value, str) or not value:

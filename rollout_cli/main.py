@@ -27,7 +27,7 @@ MaxModelLen = Annotated[int | None, typer.Option(help="A context shorter than th
 
 @app.command()
 def train(
-    config: Annotated[str, typer.Argument(help="A TOML file, or a shipped config: quickstart, gsm8k.")],
+    config: Annotated[str, typer.Argument(help="A TOML file, or a shipped config: quickstart, gsm8k, base.")],
     overrides: Annotated[list[str] | None, typer.Argument(help="Changes to the config, as key=value.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")] = None,
 ) -> None:
@@ -37,7 +37,7 @@ def train(
     from rollout_cli.config_files import load_config
     from rollout_cli.train import run_training
 
-    out = out or Path("runs", f"{Path(config).stem}-{datetime.now():%Y%m%d-%H%M%S}")
+    out = out or Path("runs", f"{Path(config).stem}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
     run_training(load_config(config, overrides or ()), out)
 
 

@@ -47,6 +47,8 @@ def run_training(config: Config, out: Path) -> None:
             BlockingClient(engines, model=config.model, **msgspec.structs.asdict(config.client)) as client,
         ):
             console.print(f"Engines: {engines.spec.replicas} x {engines.spec.kind} in {engines.spec.dtype}")
+            decided = msgspec.structs.replace(config.engine, kind=engines.spec.kind, dtype=engines.spec.dtype)
+            run.write_config(config_as_saved(msgspec.structs.replace(config, engine=decided)))
             train(
                 client,
                 trainer,

@@ -18,6 +18,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
         eval_every: Steps between evaluations. The start and the end are always evaluated.
         eval_samples: Episodes for each held-out task.
         checkpoint_every: Steps between checkpoints. The end is always saved, and the newest is kept.
+        max_failed_share: The run stops when more than this share of a step's episodes fail.
         probe_tolerance: Replaces the default of `Client.load_weights`.
     """
 
@@ -28,6 +29,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     eval_every: int = 10
     eval_samples: int = 1
     checkpoint_every: int = 50
+    max_failed_share: float = 0.5
     probe_tolerance: float | None = None
     seed: int = 0
 
@@ -36,6 +38,9 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
         for name in ("steps", "eval_every", "eval_samples", "checkpoint_every", "probe_tolerance"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be above 0, not {value}")
+        require(
+            0 <= self.max_failed_share < 1, f"max_failed_share must be from 0 to below 1, not {self.max_failed_share}"
+        )
 
     def is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.steps

@@ -14,6 +14,8 @@ from trainer_bridge.trainer import Trainer
 
 # Noise as a share of each weight's spread. The first that moves logprobs clearly is used.
 NOISE_LEVELS = (0.2, 1.0, 5.0)
+# For weights that are constant.
+MIN_SPREAD = 0.01
 CLEAR_CHANGE = 3 * HALF_PRECISION_TOLERANCE
 WITNESS_TOKENS = 32
 
@@ -94,5 +96,5 @@ def write_noisy_copy(source: Path, target: Path, level: float) -> None:
         for name, weight in weights.items():
             if weight.is_floating_point() and weight.numel() > 1:
                 noise = torch.randn(weight.shape, generator=generator)
-                weights[name] = noise.mul_(level * float(weight.std())).add_(weight).to(weight.dtype)
+                weights[name] = noise.mul_(level * max(float(weight.std()), MIN_SPREAD)).add_(weight).to(weight.dtype)
         save_file(weights, target / file.name, {"format": "pt"})

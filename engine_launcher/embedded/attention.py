@@ -31,12 +31,19 @@ def cached_attention(
     *,
     attender: Attender,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if options.get("softcap") is not None or options.get("s_aux") is not None:
         raise InputError("the embedded engine has no capped attention and no attention sinks: use vLLM")
-    return attender.attend(module.layer_idx, query, key, value, scaling, sliding_window).transpose(1, 2), None
+    window = options["sliding_window"] if "sliding_window" in options else _window(module.config, module.layer_idx)
+    return attender.attend(module.layer_idx, query, key, value, scaling, window).transpose(1, 2), None
+
+
+def _window(config: Any, layer: int) -> int | None:
+    """Some models do not tell their attention function about the window, and put it only in their masks."""
+    layer_types = getattr(config, "layer_types", None)
+    slides = not layer_types or layer_types[layer] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:

@@ -31,6 +31,7 @@ class Scheduler:
         self.runner = runner
         self.label = "default"
         self.paused = False
+        self.generated_tokens = 0
         self._max_batch = max_batch
         self._max_batch_tokens = max_batch_tokens
         self._waiting: deque[Job] = deque()
@@ -98,6 +99,7 @@ class Scheduler:
         try:
             logits = self._next_logits(joining)
             tokens, logprobs = sample(logits, [job.sampling for job in jobs], [job.uniforms() for job in jobs])
+            self.generated_tokens += len(jobs)
             for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
                 if math.isfinite(logprob):
                     job.append(token, logprob, self.label)

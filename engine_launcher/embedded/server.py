@@ -59,6 +59,7 @@ class Server:
                 web.get("/health", _reporting(dict)),
                 web.get("/v1/models", _reporting(lambda: {"object": "list", "data": [self._card]})),
                 web.get("/load", _reporting(lambda: {"server_load": scheduler.load})),
+                web.get("/metrics", self._metrics),
                 web.get("/is_paused", _reporting(lambda: {"is_paused": scheduler.paused})),
                 web.get("/weight_info", _reporting(lambda: {"weight_version": scheduler.label})),
                 web.get("/inference/v1/rollout", _reporting(lambda: OFFER)),
@@ -116,6 +117,12 @@ class Server:
             wants_text=body.output_mode == "text",
             flush_tokens=body.flush_tokens,
             deliver=deliver,
+        )
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(
+            text=f"rollout:generation_tokens_total {self._scheduler.generated_tokens}\n"
+            f"rollout:computed_prompt_tokens_total {self._scheduler.runner.computed_prompt_tokens}\n"
         )
 
     async def _abort(self, request: web.Request) -> web.Response:

@@ -47,6 +47,7 @@ def finish(scheduler):
         {"model_type": "qwen2", "tie_word_embeddings": False},
         {"model_type": "qwen3"},
         {"model_type": "mistral", "sliding_window": 9},
+        {"model_type": "phimoe", "sliding_window": 9, "num_local_experts": 2},
         {"model_type": "gpt2"},
     ],
     ids=lambda architecture: architecture["model_type"],

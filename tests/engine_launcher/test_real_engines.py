@@ -29,13 +29,10 @@ async def client(engines, tiny_model):
             await client.load_weights(tiny_model, 0)
 
 
-async def running_requests(engines):
-    url = engines.endpoints()[0].url
-    async with aiohttp.ClientSession() as http:
-        if engines.spec.kind == "embedded":
-            return (await (await http.get(f"{url}/load")).json())["server_load"]
-        lines = (await (await http.get(f"{url}/metrics")).text()).splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:num_requests_running"))
+async def metric(engines, name):
+    async with aiohttp.ClientSession() as http, http.get(f"{engines.endpoints()[0].url}/metrics") as response:
+        lines = (await response.text()).splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.partition(":")[2].startswith(name))
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -78,18 +75,16 @@ async def test_the_context_ends_a_completion(client):
 
 
 async def test_cancelling_frees_the_slot(engines, client):
-    async def generate_for_ever():
-        while True:
-            await client.generate([50], Sampling(max_tokens=CONTEXT, ignore_eos=True))
-
-    calls = [asyncio.create_task(generate_for_ever()) for _ in range(8)]
-    while not await running_requests(engines):
-        await asyncio.sleep(0.01)
+    before = await metric(engines, "generation_tokens_total")
+    sampling = Sampling(max_tokens=CONTEXT - 1, ignore_eos=True)
+    calls = [asyncio.create_task(client.generate([50], sampling)) for _ in range(64)]
+    while await metric(engines, "generation_tokens_total") == before:
+        await asyncio.sleep(0.002)
     for call in calls:
         call.cancel()
-    async with asyncio.timeout(20):
-        while await running_requests(engines):
-            await asyncio.sleep(0.01)
+    # Had the cancelled requests gone on, they would be done before this one, which is as long and came later.
+    await client.generate([50], sampling)
+    assert await metric(engines, "generation_tokens_total") - before < 48 * sampling.max_tokens
 
 
 async def test_an_update_takes_effect_also_for_a_cached_prompt_and_running_requests(client, other_model, reference):

@@ -116,6 +116,7 @@ async def test_an_invalid_reply_is_retried_then_named_with_engine_field_and_posi
         reset_connection,
         reply([5], logprob=float("nan")),
         reply([], "stop"),
+        reply([5, END], None),
         reply([], "abort"),
         reply([5] * 9),
     ],
@@ -207,7 +208,7 @@ async def test_a_reply_that_never_comes_meets_the_deadline_which_queueing_does_n
     fake.script += [hang] * 3
     async with Client(fake.url, limits=Limits(requests_per_engine=1, request_timeout=0.5, retries=0)) as client:
         *stuck, queued = await asyncio.gather(*(client.generate(PROMPT) for _ in range(4)), return_exceptions=True)
-    assert all("request_timeout" in str(error) for error in stuck)
+    assert all("timeout of 0.5 s" in str(error) for error in stuck)
     assert queued.finish_reason == "stop"
     assert len(fake.aborted_ids) == 3
 

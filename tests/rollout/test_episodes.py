@@ -104,9 +104,10 @@ async def test_a_failed_request_is_a_status(fake, client):
     assert sorted((e.status, e.reward) for e in group) == [("failed", None), *[("ok", 1)] * 3]
 
 
-async def test_a_cancellation_from_inside_an_agent_fails_only_its_episode(client):
+@pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit])
+async def test_a_cancellation_or_exit_inside_an_agent_fails_only_its_episode(client, error):
     async def agent(session, task):
-        raise asyncio.CancelledError
+        raise error
 
     ((episode,),) = await collect(client, agent, TASKS[:1])
     assert episode.status == "failed"

@@ -45,6 +45,7 @@ def test_every_form_gives_the_same_writable_arrays(fields):
     [
         None,
         "pairs",
+        [],
         7,
         {"num_positions": 3, "num_slots": 1},
         [[-0.5], [-1.25, 6], [0.0, 7]],

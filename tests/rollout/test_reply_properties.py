@@ -43,7 +43,7 @@ def reference_parse(body):
     for read in (read_packed, read_pairs, read_standard):
         with contextlib.suppress(AssertionError, LookupError, TypeError, ValueError, AttributeError, struct.error):
             ids, logprobs = read(choice)
-            assert len(ids) == len(logprobs)
+            assert len(ids) == len(logprobs) and (ids or not choice.get("token_ids"))
             assert all(type(token_id) is int and 0 <= token_id < WIDTH for token_id in ids)
             assert all(type(logprob) in (int, float) and -9999 < logprob <= 0 for logprob in logprobs)
             forms.append((ids, np.array(logprobs, np.float32).tolist()))

@@ -43,6 +43,11 @@ def test_only_a_run_without_results_may_be_replaced(tmp_path):
     assert "seed = 1" in (tmp_path / "config.toml").read_text()
 
 
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with RunFolder(tmp_path, {}), pytest.raises(RolloutError, match="another run"):
+        RunFolder(tmp_path, {})
+
+
 def test_a_users_own_config_is_not_replaced(tmp_path):
     (tmp_path / "config.toml").write_text("steps = 3\n")
     with pytest.raises(RolloutError, match=r"already holds config\.toml"):

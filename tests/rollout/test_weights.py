@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from rollout import Client, RolloutError, Sampling, weights
+from rollout import Client, Limits, RolloutError, Sampling, weights
 from tests.support.fake_engine import TOKEN, check_for, fake_weights, hang, reply, until
 
 PROMPT = [10, 11]
@@ -17,7 +17,7 @@ def new_weights(tmp_path):
 async def test_an_update_takes_its_steps_in_order(fake, client, new_weights):
     update = await client.load_weights(new_weights, 7, check=check_for(-2.0625))
     steps = ["/pause", "/collective_rpc", "/reset_prefix_cache", "/update_weight_version", "/resume"]
-    assert fake.calls == ["generate", *steps, "generate"]
+    assert fake.calls == ["/pause", "/resume", "generate", *steps, "generate"]
     assert fake.requests[0]["token_ids"] == fake.requests[1]["token_ids"]
     assert (update.version, update.verified, update.probe_gap, client.version) == (7, True, 0.0625, 7)
     assert (await client.generate(PROMPT)).versions.tolist() == [7, 7, 7]
@@ -37,7 +37,7 @@ async def test_an_update_without_a_check_says_that_it_is_unverified(client, new_
         (lambda fake: fake.routes.update({"/collective_rpc": web.Response(status=500, text="no disk")}), "no disk"),
         (lambda fake: fake.routes.update({"/reset_prefix_cache": {"success": False}}), "reset_prefix_cache"),
         (lambda fake: fake.routes.update({"/pause": web.Response(status=404)}), "VLLM_SERVER_DEV_MODE"),
-        (lambda fake: (setattr(fake, "label", "0"), fake.routes.update({"/update_weight_version": {}})), "version 0"),
+        (lambda fake: fake.routes.update({"/update_weight_version": {}}), "version default"),
     ],
 )
 async def test_an_engine_in_doubt_gets_no_requests_until_an_update_succeeds(
@@ -74,6 +74,23 @@ async def test_held_requests_fail_when_no_engine_passes(fake, client, new_weight
     with pytest.raises(RolloutError, match="no engine holds checked weights"):
         await held[0]
     assert PROMPT not in [request["token_ids"] for request in fake.requests]
+
+
+async def test_an_engine_that_restarted_on_its_old_weights_is_not_believed(fake, client, new_weights):
+    await client.load_weights(new_weights, 3)
+    fake.label = "default"
+    with pytest.raises(RolloutError, match=r"restarted.*version default, not 3"):
+        await client.generate(PROMPT)
+
+
+async def test_a_full_pool_does_not_hold_up_an_update(fake, new_weights, monkeypatch):
+    monkeypatch.setattr(weights, "DRAIN_GRACE", 0)
+    fake.script.append(hang)
+    async with Client(fake.url, limits=Limits(requests_per_engine=1)) as client:
+        running = asyncio.create_task(client.generate(PROMPT))
+        await until(lambda: fake.open_requests)
+        assert (await client.load_weights(new_weights, 1, check=check_for(-2.0))).verified
+        assert (await running).versions[0] == 1
 
 
 async def test_a_cancelled_update_leaves_the_engine_in_doubt(fake, client, new_weights):

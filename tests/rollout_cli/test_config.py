@@ -40,6 +40,7 @@ def test_a_runs_saved_config_reads_back_the_same(tmp_path):
         ("engine.model=m", "Set 'model' at the top"),
         ("steps=many", "steps cannot be 'many'"),
         ("steps=0", "steps must be above 0"),
+        ("trainer.algorithm=grpo stream.group_size=1", "2 or more"),
         ("steps", "not key=value"),
         ("engine.kind=vlm", "engine: unknown kind 'vlm'. Did you mean 'vllm'"),
         ("sampling.temperature=0", "above 0"),
@@ -47,7 +48,7 @@ def test_a_runs_saved_config_reads_back_the_same(tmp_path):
 )
 def test_a_bad_override_is_named(override, message):
     with pytest.raises(RolloutError, match=message):
-        load_config("quickstart", [override])
+        load_config("quickstart", override.split())
 
 
 @pytest.mark.parametrize(

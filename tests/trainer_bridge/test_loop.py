@@ -64,9 +64,25 @@ def test_a_trainer_that_ignores_the_changed_weights_proves_nothing(embedded_url,
 
 
 def test_a_step_without_one_good_episode_stops_the_run_with_the_traceback(embedded_url, tiny_model, tmp_path):
-    with pytest.raises(RolloutError, match=r"(?s)episode of step 0 failed.*KeyError: 'answer'"):
+    with pytest.raises(RolloutError, match=r"(?s)episodes of step 0 failed.*KeyError: 'answer'"):
         run(embedded_url, tiny_model, tmp_path, agent=single_turn(lambda task, completion: task["answer"]))
     assert set(pandas.read_parquet(tmp_path / "trajectories")["status"]) == {"failed"}
+
+
+def test_a_failed_update_keeps_the_steps_weights_and_metrics(embedded_url, tiny_model, tmp_path, monkeypatch):
+    load_weights = VllmDialect.load_weights
+
+    async def fail_at_version_two(self, path, version):
+        await load_weights(self, path if version < 2 else "/no/folder", version)
+
+    monkeypatch.setattr(VllmDialect, "load_weights", fail_at_version_two)
+    with pytest.raises(RolloutError, match="version 2"):
+        run(embedded_url, tiny_model, tmp_path, steps=5)
+    assert (tmp_path / "checkpoints" / "step-000002" / "model.safetensors").exists()
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 2
+    # The engine was left paused, which the next client's update must get over.
+    monkeypatch.undo()
+    assert run(embedded_url, tiny_model, tmp_path / "next")[-1]["probe_gap"] < 1e-4
 
 
 @pytest.mark.vllm
