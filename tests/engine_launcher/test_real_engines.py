@@ -32,7 +32,7 @@ async def client(engines, tiny_model):
 async def metric(engines, name):
     async with aiohttp.ClientSession() as http, http.get(f"{engines.endpoints()[0].url}/metrics") as response:
         lines = (await response.text()).splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.partition(":")[2].startswith(name))
+    return sum(float(line.split()[-1]) for line in lines if line.partition(" ")[0].partition(":")[2].startswith(name))
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
