@@ -4,7 +4,7 @@ VENV ?= .venv
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout
 BIN = $(VENV)/bin
 
-.PHONY: install demo lint test test-vllm
+.PHONY: install demo lint test test-vllm test-sglang benchmark-client benchmark-vllm
 
 install: $(VENV)/.installed
 
@@ -29,3 +29,20 @@ test: lint
 test-vllm: install
 	PYTHON=$(PYTHON) sh tests/environments/vllm.sh $(ENGINES)/vllm
 	ROLLOUT_VLLM_PYTHON=$(ENGINES)/vllm/bin/python $(BIN)/pytest -m vllm $(ARGS)
+
+test-sglang: install
+	PYTHON=$(PYTHON) sh tests/environments/sglang.sh $(ENGINES)/sglang
+	ROLLOUT_SGLANG_PYTHON=$(ENGINES)/sglang/bin/python $(BIN)/pytest -m sglang $(ARGS)
+
+# The peer is installed apart, and without its own requirements, which are a whole trainer's.
+$(ENGINES)/peers/.installed: | install
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps --ignore-requires-python skyrl==0.4.0
+	$(BIN)/pip install --quiet --upgrade --target $(@D) httpx orjson pybase64 loguru
+	touch $@
+
+benchmark-client: $(ENGINES)/peers/.installed
+	$(BIN)/python -m benchmarks.client_cost --peers $(ENGINES)/peers $(ARGS)
+
+benchmark-vllm: install
+	PYTHON=$(PYTHON) sh tests/environments/vllm.sh $(ENGINES)/vllm
+	$(BIN)/python -m benchmarks.vllm_server_cost --python $(ENGINES)/vllm/bin/python $(ARGS)

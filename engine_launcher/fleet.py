@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from engine_launcher.cluster import ray_cluster
-from engine_launcher.kinds import KINDS, Replica, resolve
+from engine_launcher.kinds import KINDS
+from engine_launcher.kinds.base import Replica
+from engine_launcher.resolve import resolve
 from engine_launcher.spec import EngineSpec
 from engine_launcher.untie import local_folder, tied_names, write_untied
 from engine_launcher.watchdog import GRACE_SECONDS
@@ -79,9 +82,12 @@ def launch(
         weights = stack.enter_context(_readable_weights(spec.model, ties))
         logs = Path(log_dir or tempfile.mkdtemp(prefix="rollout-logs-")).resolve()
         logs.mkdir(parents=True, exist_ok=True)
-        replicas = [Replica(spec, index, weights, api_key) for index in range(spec.replicas)]
+        admin_key = (api_key or secrets.token_hex(16)) if KINDS[spec.kind].needs_admin_key else None
+        replicas = [
+            Replica(spec, index, weights, api_key, admin_key, dict(os.environ)) for index in range(spec.replicas)
+        ]
         actors, urls = stack.enter_context(_running(replicas, group, logs, port))
-        yield LaunchedFleet(spec, actors, [Endpoint(url, api_key, spec.dtype) for url in urls], ties)
+        yield LaunchedFleet(spec, actors, [Endpoint(url, api_key, spec.dtype, admin_key) for url in urls], ties)
 
 
 @contextmanager
@@ -113,7 +119,7 @@ def _running(
             )(EngineActor).remote()
             actors.append(actor)
             log = logs / f"engine-{replica.number}.log"
-            starts.append(actor.start.remote(replica, dict(os.environ), log, port and port + replica.number))
+            starts.append(actor.start.remote(replica, log, port and port + replica.number))
         yield actors, _urls_when_ready(starts)
     finally:
         # An actor that is still starting its engine is only killed, and the engine's watchdog does the rest.

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from engine_launcher import watchdog
-from engine_launcher.kinds import HOST, Command
+from engine_launcher.kinds.base import HOST, Command
 from rollout.errors import LaunchError
 
 PORT_TRIES = 3

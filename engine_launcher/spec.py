@@ -12,6 +12,8 @@ RESERVED_FLAGS = {
     "--host": "engines listen on loopback",
     "--port": "pass port to launch()",
     "--api-key": "pass api_key to launch(), or set ROLLOUT_API_KEY for the command",
+    "--admin-api-key": "launch() sets one",
+    "--tp-size": "set gpus",
     "--hf-token": "set HF_TOKEN in the environment",
     "--dtype": "set dtype",
     "--tensor-parallel-size": "set gpus",
@@ -24,7 +26,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
     Attributes:
         model: A Hugging Face folder or hub name.
-        kind: "vllm", "embedded", or "auto": vLLM where it is installed and a GPU is present.
+        kind: "vllm", "sglang", "embedded", or "auto": vLLM where it is installed and a GPU is present.
         gpus: For each replica: a share of one GPU, or several for tensor parallelism. By default one, or an
             even share if there are more replicas than GPUs.
         cpus: What each replica reserves in Ray.
@@ -34,6 +36,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         python: The interpreter of the environment that the engine is installed in.
         args: Further flags for the engine.
         untie_embeddings: Gives engines that need it an output head of their own.
+        plugin: Adds the compact protocol to engines that lack it, where there is a plugin for that.
         seed: Replica i starts from `seed + i`, for requests that bring no seed.
         start_timeout: Seconds that an engine may take to become ready.
     """
@@ -49,6 +52,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     python: str | None = None
     args: tuple[str, ...] = ()
     untie_embeddings: bool = True
+    plugin: bool = True
     seed: int = 0
     start_timeout: float = 1800.0
 

@@ -6,7 +6,7 @@ from rollout.client import Client
 from rollout.episodes import collect
 from rollout.errors import RolloutError
 from rollout.fleet import Endpoint, Fleet
-from rollout.records import Completion, Row, Task, Trajectory
+from rollout.records import Completion, Row, Scores, Task, Trajectory
 from rollout.sampling import Sampling
 from rollout.session import Session
 from rollout.stream import Stream
@@ -23,6 +23,7 @@ __all__ = [
     "RolloutError",
     "Row",
     "Sampling",
+    "Scores",
     "Session",
     "Stream",
     "Task",

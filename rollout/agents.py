@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from rollout.errors import require
 from rollout.records import Completion, Task
-from rollout.scores import read_score
+from rollout.reward_values import read_score
 from rollout.session import Agent, Score, Session, encode_task_prompt
 from rollout.tasks import find_prompt
 

@@ -8,12 +8,13 @@ from collections.abc import Coroutine, Generator, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from rollout.client import DEFAULT_SAMPLING, Client
+from rollout.doctor import Finding, examine
 from rollout.engine import Counters
 from rollout.episodes import collect
 from rollout.errors import RolloutError
 from rollout.fleet import Fleet
 from rollout.model import Prompt
-from rollout.records import Completion, Group, Task
+from rollout.records import Completion, Group, Scores, Task, TokenIds
 from rollout.sampling import Sampling
 from rollout.session import Agent
 from rollout.stream import Stream
@@ -35,6 +36,10 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
         # A task of the user's that raises one of these fails, but also breaks out of the loop.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             return loop.run_forever()
+
+
+def examine_blocking(client: "BlockingClient", **options: Any) -> list[Finding]:
+    return client._wait(examine(client._client, **options))
 
 
 class BlockingClient:
@@ -77,6 +82,13 @@ class BlockingClient:
     @property
     def counters(self) -> Counters:
         return self._client.counters
+
+    @property
+    def routes(self) -> dict[str, str]:
+        return self._client.routes
+
+    def score(self, token_ids: Sequence[int] | TokenIds, **options: Any) -> Scores:
+        return self._wait(self._client.score(token_ids, **options))
 
     def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
         return self._wait(self._client.generate(prompt, sampling))

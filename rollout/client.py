@@ -1,25 +1,29 @@
 """The asyncio client: prompts in, checked token ids and logprobs out."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
-from rollout.dialects import Dialect, Preferences, find_dialect
+from rollout.dialects import Dialect, Preferences
+from rollout.dialects.registry import find_dialects, open_dialect
 from rollout.engine import Counters, Engine
 from rollout.errors import InputError, RolloutError, require
 from rollout.fleet import Fleet, UrlFleet
 from rollout.generation import Generation
 from rollout.model import Model, Prompt
-from rollout.records import Completion, TokenIds
+from rollout.records import Completion, Scores, TokenIds
 from rollout.router import Router
 from rollout.sampling import Sampling
 from rollout.transport import Limits, Link, Pools
 from rollout.weights import Check, Probe, WeightUpdate, probe_prompt, update_engines
 
 DEFAULT_SAMPLING = Sampling()
+
+log = logging.getLogger(__name__)
 
 
 class Client:
@@ -30,6 +34,7 @@ class Client:
         model: The folder or hub name with the model's config and tokenizer. By default, what the engines name.
         engine: The kind of engine, or "auto".
         api_key: The key for engines that are given by URL.
+        admin_key: Their key for control routes, if that is another one.
         encoding: The compact form to ask for, where an engine offers it.
         text: "engine" asks the engine for text; "local" decodes it here.
         flush_tokens: How often a long reply is sent on, so that a crash loses no more. None waits for its end.
@@ -44,6 +49,7 @@ class Client:
         model: str | os.PathLike[str] | None = None,
         engine: str = "auto",
         api_key: str | None = None,
+        admin_key: str | None = None,
         encoding: Literal["packed", "pairs"] = "packed",
         text: Literal["engine", "local"] = "engine",
         flush_tokens: int | None = 512,
@@ -53,9 +59,9 @@ class Client:
         require(encoding in ("packed", "pairs"), f"encoding must be 'packed' or 'pairs', not {encoding!r}")
         require(text in ("engine", "local"), f"text must be 'engine' or 'local', not {text!r}")
         require(flush_tokens is None or flush_tokens >= 1, "flush_tokens must be at least 1, or None")
-        self._fleet = engines if isinstance(engines, Fleet) else UrlFleet(engines, api_key)
+        self._fleet = engines if isinstance(engines, Fleet) else UrlFleet(engines, api_key, admin_key)
         self._model_name = None if model is None else os.fspath(model)
-        self._dialect_type = find_dialect(engine)
+        self._dialects = find_dialects(engine)
         self._preferences = Preferences(encoding, text == "engine", flush_tokens)
         self._send_seeds = send_seeds
         self._limits = limits or Limits()
@@ -80,6 +86,8 @@ class Client:
         self._context_length = min((d.context_length for d in dialects if d.context_length), default=None)
         self._router = Router(engines, self._limits, self.counters)
         self._pools = pools
+        for url, route in self.routes.items():
+            log.info("Generating through %s%s", url, route)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -97,6 +105,17 @@ class Client:
         self._require_open()
         engines = self._router.engines
         return max(engine.version for engine in [e for e in engines if e.doubt is None] or engines)
+
+    @property
+    def routes(self) -> dict[str, str]:
+        """The route that each engine is asked through, by the engine's URL."""
+        self._require_open()
+        return {engine.endpoint.url: engine.dialect.route for engine in self._router.engines}
+
+    @property
+    def can_score(self) -> bool:
+        self._require_open()
+        return all(type(engine.dialect).score is not Dialect.score for engine in self._router.engines)
 
     async def encode(self, prompt: Prompt) -> TokenIds:
         """The ids that `generate` would send for `prompt`."""
@@ -118,6 +137,25 @@ class Client:
             return completion
         self.counters.local_decodes += 1
         return await asyncio.to_thread(lambda: generation.with_local_text(self._model.tokenizer))
+
+    async def score(self, token_ids: Sequence[int] | TokenIds, *, start: int = 1, top_k: int = 0) -> Scores:
+        """The logprob of each of `token_ids[start:]`, given the tokens before it, always at temperature 1.
+
+        The first token has nothing before it, and so no score.
+        """
+        require(self.can_score, "these engines cannot score tokens: their dialect has no score method")
+        ids = self._model.checked_ids(token_ids)
+        require(1 <= start < len(ids), f"start must be at least 1 and below the {len(ids)} tokens, not {start}")
+        require(0 <= top_k <= self._model.width, f"top_k must be from 0 to {self._model.width}, not {top_k}")
+        require(
+            len(ids) <= self._limits.score_tokens,
+            f"{len(ids)} tokens are over the scoring budget of {self._limits.score_tokens}: "
+            "raise Limits.score_tokens, if the engines have the memory",
+        )
+        scores = await self._router.score(ids.tolist(), int(top_k))
+        rows = slice(start - 1, None)
+        # Copies, so that the scores of a long prompt are not kept alive.
+        return Scores(scores.logprobs[rows].copy(), scores.top_token_ids[rows].copy(), scores.top_logprobs[rows].copy())
 
     async def load_weights(
         self,
@@ -159,7 +197,7 @@ class Client:
     async def _open_dialect(self, link: Link) -> Dialect:
         try:
             async with asyncio.timeout(self._limits.connect_timeout):
-                return await self._dialect_type.open(link, self._preferences)
+                return await open_dialect(self._dialects, link, self._preferences)
         except TimeoutError:
             raise RolloutError(f"engine {link.url} did not answer within connect_timeout") from None
         except RolloutError as error:

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rollout.dialects import Dialect
 from rollout.errors import EngineError, ReplyError, RolloutError
 from rollout.fleet import Endpoint
-from rollout.generation import Generation, version_of
-from rollout.replies import Reply
+from rollout.generation import Generation, new_request_id, version_of
+from rollout.records import Scores
+from rollout.replies import Reply, check_reply
+from rollout.score_replies import check_scores
 from rollout.transport import Link
 
+T = TypeVar("T")
 ABORT_TIMEOUT = 5.0
 DRAIN_POLL = 0.005
 
@@ -52,10 +57,12 @@ class Engine:
     async def run_try(self, generation: Generation, timeout: float) -> None:
         """Adds to `generation` what one request brings. It is unfinished if the engine aborted it."""
         request = generation.next_request()
-        version = self.version
+        body, version = self.dialect.encode(request), self.version
 
         def receive(body: bytes, whole: bool) -> None:
             reply = self.dialect.parse(body, self._width)
+            if not self.dialect._checks_replies:
+                check_reply(reply, self._width)
             # Its tokens may include the end token, so it cannot be continued.
             if whole and reply.finish_reason is None:
                 raise ReplyError(f"finish_reason is missing after position {len(reply.token_ids)}")
@@ -64,23 +71,20 @@ class Engine:
             self._counters.compact_fallbacks += reply.fell_back
             generation.add(reply, version)
 
-        self._counters.requests += 1
-        deadline = asyncio.timeout(timeout)
         try:
-            async with deadline:
-                self._deadlines.add(deadline)
-                await self._link.generate(self.dialect.route, self.dialect.encode(request), receive)
-        except TimeoutError:
-            self._abort_soon(request.id)
-            raise EngineError(f"no complete reply within its timeout of {timeout:g} s") from None
-        except asyncio.CancelledError:
-            self._abort_soon(request.id)
-            raise
+            await self._in_flight(request.id, timeout, self._link.generate(self.dialect.route, body, receive))
         finally:
-            self._deadlines.discard(deadline)
             generation.end_try()
         if not generation.try_ended:
             raise ReplyError(f"the reply ends at position {generation.count} without a finish_reason")
+
+    async def score(self, token_ids: list[int], top_k: int, timeout: float) -> Scores:
+        request_id = new_request_id()
+        scores = await self._in_flight(
+            request_id, timeout, self.dialect.score(request_id, token_ids, top_k, self._width)
+        )
+        check_scores(scores, len(token_ids) - 1, top_k, self._width)
+        return scores
 
     async def drain(self, grace: float) -> None:
         """Ends every try on a paused engine. One that arrived after the pause would wait there for ever."""
@@ -96,6 +100,22 @@ class Engine:
     async def finish_aborts(self) -> None:
         if self._aborts:
             await asyncio.wait(self._aborts)
+
+    async def _in_flight(self, request_id: str, timeout: float, call: Awaitable[T]) -> T:
+        self._counters.requests += 1
+        deadline = asyncio.timeout(timeout)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                return await call
+        except TimeoutError:
+            self._abort_soon(request_id)
+            raise EngineError(f"no complete reply within its timeout of {timeout:g} s") from None
+        except asyncio.CancelledError:
+            self._abort_soon(request_id)
+            raise
+        finally:
+            self._deadlines.discard(deadline)
 
     def _require_version(self, reply: Reply, version: int) -> None:
         for span in reply.label_spans:

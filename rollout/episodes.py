@@ -13,8 +13,8 @@ from typing import NamedTuple
 from rollout.client import DEFAULT_SAMPLING, Client
 from rollout.errors import InputError, require
 from rollout.records import Group, Task, Trajectory
+from rollout.reward_values import read_score
 from rollout.sampling import Sampling, derive_seed
-from rollout.scores import read_score
 from rollout.session import Agent, Session
 
 MAX_EPISODES = 4096

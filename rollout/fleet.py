@@ -17,6 +17,8 @@ class Endpoint:
     url: str
     api_key: str | None = field(default=None, repr=False)
     dtype: str | None = None
+    # For engines whose control routes have a key of their own.
+    admin_key: str | None = field(default=None, repr=False)
 
 
 @runtime_checkable
@@ -36,10 +38,12 @@ class Fleet(Protocol):
 class UrlFleet:
     """Engines that someone else runs, and that see the same files as the client."""
 
-    def __init__(self, urls: str | Sequence[str], api_key: str | None = None) -> None:
+    def __init__(self, urls: str | Sequence[str], api_key: str | None = None, admin_key: str | None = None) -> None:
         urls = [urls] if isinstance(urls, str) else urls
         require(urls, "no engine was given: pass a URL, several, or the result of launch()")
-        self._endpoints = [Endpoint(url, api_key) for url in dict.fromkeys(map(_server_root, urls))]
+        self._endpoints = [
+            Endpoint(url, api_key, admin_key=admin_key) for url in dict.fromkeys(map(_server_root, urls))
+        ]
 
     def endpoints(self) -> Sequence[Endpoint]:
         return self._endpoints

@@ -19,6 +19,11 @@ def version_of(label: str | int | None) -> int:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
 
 
+def new_request_id() -> str:
+    """Of fixed length, because an engine may match the ids to abort by prefix."""
+    return secrets.token_hex(12)
+
+
 class Generation:
     def __init__(self, prompt_ids: TokenIds, sampling: Sampling, budget: int, seed: int | None) -> None:
         self._prompt_ids = prompt_ids
@@ -43,7 +48,7 @@ class Generation:
             token_ids += reply.token_ids.tolist()
         # With its first seed again, a continuation would repeat the draws that it began with.
         seed = None if self._seed is None else derive_seed(self._seed, self.count)
-        return Request(secrets.token_hex(12), token_ids, self._sampling, self._budget - self.count, seed)
+        return Request(new_request_id(), token_ids, self._sampling, self._budget - self.count, seed)
 
     def add(self, reply: Reply, dispatch_version: int) -> None:
         """Takes a reply's tokens. Those without a version get the one that the engine had at dispatch."""

@@ -58,21 +58,29 @@ class Model:
         return bool(self.tokenizer.chat_template)
 
     def encode(self, prompt: str | Messages) -> TokenIds:
-        """The ids of a string as it is, or of messages in the chat template, ready for the model's turn."""
+        """The ids of a string as it is, or of messages in the chat template."""
+        text = prompt if isinstance(prompt, str) else self.render(prompt)
+        return self.checked_ids(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def encode_task_prompt(self, prompt: str | Messages, system: str | None) -> TokenIds:
+        """Text is a user message. For a model without a chat template, it is a document, with its start token."""
         if isinstance(prompt, str):
-            return self.checked_ids(self.tokenizer.encode(prompt, add_special_tokens=False))
+            if not self.has_chat_template:
+                return self.checked_ids(self.tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt))
+            prompt = [{"role": "user", "content": prompt}]
+        if system and prompt[0]["role"] != "system":
+            prompt = [{"role": "system", "content": system}, *prompt]
+        return self.encode(prompt)
+
+    def render(self, messages: Messages) -> str:
+        """The text of `messages` in the chat template, ready for the model's turn."""
         require(self.has_chat_template, f"{self.name} has no chat template: give its prompts as plain text")
         from jinja2 import TemplateError
 
         try:
-            text = self.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, tokenize=False)
+            return str(self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template of {self.name} refuses these messages: {error}") from error
-        return self.encode(text)
-
-    def encode_document(self, text: str) -> TokenIds:
-        """The ids of `text` with the start token, if any, that a model without a chat template expects."""
-        return self.checked_ids(self.tokenizer.encode(text))
 
     def checked_ids(self, token_ids: Sequence[int] | TokenIds) -> TokenIds:
         try:

@@ -48,6 +48,15 @@ class Completion:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Scores:
+    """Logprobs of given tokens at temperature 1, and of the likeliest `top_k` tokens in their place, best first."""
+
+    logprobs: Logprobs
+    top_token_ids: TokenIds
+    top_logprobs: Logprobs
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Row:
     """One sequence to train on, prompt included and unshifted.
 

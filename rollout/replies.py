@@ -7,13 +7,13 @@ everything else that the reply says about the same tokens must agree with it.
 import json
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from rollout.errors import ReplyError
+from rollout.errors import RefusedError, ReplyError
 from rollout.records import Logprobs, TokenIds
 from rollout.token_arrays import (
     checked_ids,
@@ -50,8 +50,8 @@ class Reply(NamedTuple):
     logprobs: Logprobs
     text: str | None
     finish_reason: Literal["stop", "length", "abort"] | None
-    stop_reason: str | int | None
-    label_spans: Sequence[LabelSpan]
+    stop_reason: str | int | None = None
+    label_spans: Sequence[LabelSpan] = ()
     fell_back: bool = False
 
 
@@ -102,7 +102,7 @@ class _Form(NamedTuple):
     logprobs: Logprobs
 
 
-def parse_reply(body: bytes | bytearray | memoryview, width: int) -> Reply:
+def parse_reply(body: bytes, width: int) -> Reply:
     """The checked content of a reply from a model with `width` outputs. Raises `ReplyError` otherwise."""
     faults: dict[str, str] = {}
     try:
@@ -135,6 +135,26 @@ def parse_reply(body: bytes | bytearray | memoryview, width: int) -> Reply:
     return Reply(form.token_ids, form.logprobs, choice.text, choice.finish_reason, choice.stop_reason, spans, fell_back)
 
 
+def decode_body(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    """The typed content of any engine's reply. Raises `ReplyError`, with the place of the fault."""
+    try:
+        return decoder.decode(body)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return cast(T, _convert_leniently(body, decoder.type))
+
+
+def check_reply(reply: Reply, width: int) -> None:
+    """For a reply that did not come through the readers in `token_arrays`."""
+    ids, logprobs = reply.token_ids, reply.logprobs
+    found = [(getattr(array, "dtype", None), getattr(array, "ndim", None)) for array in (ids, logprobs)]
+    if found != [(np.int32, 1), (np.float32, 1)] or reply.finish_reason not in ("stop", "length", "abort", None):
+        raise RefusedError("the dialect must return flat int32 and float32 arrays, and a known finish reason")
+    checked_ids(ids, width, "token_ids")
+    checked_logprobs(logprobs, "logprobs")
+    require_same_length(ids, logprobs, "token_ids and logprobs")
+    require_tiling(reply.label_spans, len(ids))
+
+
 def require_tiling(spans: Sequence[LabelSpan], count: int) -> None:
     """Version spans are optional, but those that are sent give each token exactly one version."""
     position = 0
@@ -146,18 +166,22 @@ def require_tiling(spans: Sequence[LabelSpan], count: int) -> None:
         raise ReplyError(f"weight_versions ends at position {position}, but there are {count} tokens")
 
 
-def _decode_without_malformed_compact(body: bytes | bytearray | memoryview, faults: dict[str, str]) -> _TypedChoice:
+def _convert_leniently(body: bytes, body_type: Any) -> Any:
     try:
         # Unlike msgspec, json reads NaN and Infinity, so their positions can be named.
-        document = json.loads(bytes(body))
+        document = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise ReplyError(f"the body is not JSON ({error}): {bytes(body[:200])!r}") from None
+        raise ReplyError(f"the body is not JSON ({error}): {body[:200]!r}") from None
     if isinstance(document, dict) and "error" in document and "choices" not in document:
         raise ReplyError(f"the body holds an error: {str(document['error'])[:500]}")
     try:
-        (choice,) = msgspec.convert(document, _Body[_ChoiceWithUnreadCompact]).choices
+        return msgspec.convert(document, body_type)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ReplyError(str(error)) from None
+
+
+def _decode_without_malformed_compact(body: bytes, faults: dict[str, str]) -> _TypedChoice:
+    choice: _TypedChoice = _convert_leniently(body, _Body[_ChoiceWithUnreadCompact]).choices[0]
     for field, form_type in (("packed_logprobs", _Packed), ("compact_logprobs", list[_Pair])):
         if (value := getattr(choice, field)) is not UNSET:
             try:

@@ -8,9 +8,12 @@ from contextlib import asynccontextmanager
 from rollout.engine import Counters, Engine
 from rollout.errors import EngineError, RefusedError, ReplyError, WeightUpdateError
 from rollout.generation import Generation
+from rollout.records import Scores
+from rollout.token_budget import TokenBudget
 from rollout.transport import Limits
 
 MAX_BACKOFF = 30.0
+MAX_ENGINES_PER_SCORE = 2
 
 
 class Router:
@@ -19,6 +22,7 @@ class Router:
         self._limits = limits
         self._counters = counters
         self._permits = asyncio.Semaphore(limits.requests_per_engine * len(engines))
+        self._budgets = {engine: TokenBudget(limits.score_tokens) for engine in engines}
         self._updating = asyncio.Lock()
         self._open = asyncio.Event()
         self._open.set()
@@ -41,9 +45,8 @@ class Router:
         while generation.finish_reason is None:
             count, fault = generation.count, None
             async with self._permits:
-                while not self._open.is_set():
-                    await self._open.wait()
-                engine = self._choose(failed)
+                await self._wait_until_open()
+                engine = min(self._trusted(), key=lambda engine: (failed.count(engine), engine.load))
                 try:
                     await engine.run_try(generation, self._limits.request_timeout)
                 except RefusedError as error:
@@ -58,13 +61,39 @@ class Router:
                 failed.append(engine)
                 await self._back_off(failed, fault or EngineError("it aborted the request before any token"))
 
-    def _choose(self, failed: Sequence[Engine]) -> Engine:
+    async def score(self, token_ids: list[int], top_k: int) -> Scores:
+        failed: list[Engine] = []
+        while True:
+            await self._wait_until_open()
+            candidates = self._trusted()
+            # An input that kills engines must not be passed on to all of them.
+            if len(set(failed)) >= MAX_ENGINES_PER_SCORE:
+                candidates = [engine for engine in candidates if engine in failed] or candidates
+            engine = min(candidates, key=lambda engine: (failed.count(engine), self._budgets[engine].demand))
+            async with self._budgets[engine].spend(len(token_ids)), self._permits:
+                if not self._open.is_set() or engine.doubt:
+                    continue
+                try:
+                    return await engine.score(token_ids, top_k, self._limits.request_timeout)
+                except RefusedError as error:
+                    raise RefusedError(f"engine {engine.endpoint.url}: {error}") from None
+                except EngineError as error:
+                    fault = error
+            if self._open.is_set():
+                failed.append(engine)
+                await self._back_off(failed, fault)
+
+    async def _wait_until_open(self) -> None:
+        while not self._open.is_set():
+            await self._open.wait()
+
+    def _trusted(self) -> list[Engine]:
         trusted = [engine for engine in self.engines if engine.doubt is None]
         if not trusted:
             raise WeightUpdateError(
                 f"no engine holds checked weights, so call load_weights again. {self.engines[0].doubt}"
             )
-        return min(trusted, key=lambda engine: (failed.count(engine), engine.load))
+        return trusted
 
     async def _back_off(self, failed: Sequence[Engine], fault: EngineError) -> None:
         if len(failed) > self._limits.retries:

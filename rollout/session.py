@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import msgspec
 
 from rollout.client import Client
-from rollout.model import Messages, Model, Prompt
+from rollout.model import Messages, Prompt
 from rollout.records import Completion, Row, Task, TokenIds
 from rollout.sampling import Sampling, derive_seed
 
@@ -41,15 +41,4 @@ Agent = Callable[[Session, Task], Awaitable[Score | None]]
 
 
 async def encode_task_prompt(session: Session, prompt: str | Messages, system: str | None) -> TokenIds:
-    """The ids of a task's prompt. Text is a user message if the model has a chat template."""
-    return await asyncio.to_thread(_encode_task_prompt, session._client._model, prompt, system)
-
-
-def _encode_task_prompt(model: Model, prompt: str | Messages, system: str | None) -> TokenIds:
-    if isinstance(prompt, str):
-        if not model.has_chat_template:
-            return model.encode_document(f"{system}\n\n{prompt}" if system else prompt)
-        prompt = [{"role": "user", "content": prompt}]
-    if system and prompt[0]["role"] != "system":
-        prompt = [{"role": "system", "content": system}, *prompt]
-    return model.encode(prompt)
+    return await asyncio.to_thread(session._client._model.encode_task_prompt, prompt, system)

@@ -15,6 +15,7 @@ Receiver = Callable[[bytes, bool], None]
 CONTROL_CONNECTIONS = 64
 # 4xx statuses that describe the moment, not the request.
 PASSING_STATUSES = frozenset({408, 425, 429})
+ABSENT_STATUSES = frozenset({403, 404, 405})
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -29,9 +30,11 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     control_timeout: float = 600.0
     retries: int = 4
     backoff: float = 0.5
+    # Tokens that one engine is asked to score at once.
+    score_tokens: int = 16384
 
     def __post_init__(self) -> None:
-        for name in ("requests_per_engine", "connect_timeout", "request_timeout", "control_timeout"):
+        for name in ("requests_per_engine", "connect_timeout", "request_timeout", "control_timeout", "score_tokens"):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
         for name in ("keepalive", "retries", "backoff"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
@@ -67,9 +70,8 @@ class Link:
     def __init__(self, endpoint: Endpoint, pools: Pools) -> None:
         self.url = endpoint.url
         self._pools = pools
-        self._headers = {"Content-Type": "application/json"}
-        if endpoint.api_key:
-            self._headers["Authorization"] = f"Bearer {endpoint.api_key}"
+        self._headers = _headers(endpoint.api_key)
+        self._admin_headers = _headers(endpoint.admin_key or endpoint.api_key)
 
     async def generate(self, route: str, body: bytes, receive: Receiver) -> None:
         """Posts `body`, and gives `receive` the reply: whole, or line by line if it is flushed."""
@@ -86,27 +88,44 @@ class Link:
         except (aiohttp.ClientError, OSError) as error:
             raise _transport_error(route, error) from error
 
+    async def infer(self, route: str, payload: object) -> bytes:
+        """The whole reply to a request that runs the model, and so may take as long as generation."""
+        parts: list[bytes] = []
+        await self.generate(route, msgspec.json.encode(payload), lambda body, _: parts.append(body))
+        return b"".join(parts)
+
+    async def accepts_posts(self, route: str) -> bool:
+        """Whether a route is switched on. It is sent an empty request, which it can only refuse."""
+        status, body = await self._control("POST", route, {}, self._headers)
+        if status == 401 or status >= 500:
+            raise _status_error(route, status, body)
+        return status not in ABSENT_STATUSES
+
     async def get(self, route: str, reply_type: type[T]) -> T | None:
         """The decoded reply, or None if the engine does not serve this route."""
-        status, body = await self._control("GET", route, None)
-        if status in (403, 404, 405):
+        status, body = await self._control("GET", route, None, self._headers)
+        if status in ABSENT_STATUSES:
             return None
         return _decode(route, status, body, reply_type)
 
-    async def post(self, route: str, payload: object = None) -> Any:
+    async def post(self, route: str, payload: object = None, *, admin: bool = False) -> Any:
         """Makes one control call, never retried, and returns the reply's JSON if it has any."""
-        status, body = await self._control("POST", route, payload)
+        status, body = await self._control("POST", route, payload, self._admin_headers if admin else self._headers)
         return _decode(route, status, body or b"null", object)
 
-    async def _control(self, method: str, route: str, payload: object) -> tuple[int, bytes]:
+    async def _control(self, method: str, route: str, payload: object, headers: dict[str, str]) -> tuple[int, bytes]:
         data = None if payload is None else msgspec.json.encode(payload)
         try:
             async with self._pools.control.request(
-                method, self.url + route, data=data, headers=self._headers, allow_redirects=False
+                method, self.url + route, data=data, headers=headers, allow_redirects=False
             ) as response:
                 return response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
             raise _transport_error(route, error) from error
+
+
+def _headers(key: str | None) -> dict[str, str]:
+    return {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
 
 
 async def _read_lines(content: aiohttp.StreamReader, receive: Receiver) -> None:

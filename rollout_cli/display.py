@@ -23,6 +23,10 @@ def progress_bar() -> Progress:
     return Progress(*columns, console=console, transient=True, refresh_per_second=2)
 
 
+def routes_text(routes: Mapping[str, str]) -> str:
+    return f"through {', '.join(sorted(set(routes.values())))}"
+
+
 def step_line(metrics: Mapping[str, Any]) -> str:
     parts = [f"step {metrics['step']:>3}"]
     parts += [form.format(metrics[name]) for name, form in STEP_FIELDS.items() if metrics.get(name) is not None]

@@ -11,7 +11,7 @@ from rollout.errors import RolloutError
 from rollout.records import Group
 from rollout.run_folder import RunFolder
 from rollout.summary import Summary
-from rollout_cli.display import console, progress_bar
+from rollout_cli.display import console, progress_bar, routes_text
 
 SAVE_SECONDS = 5.0
 
@@ -27,6 +27,7 @@ async def generate(runner: GroupRunner, tasks: Sequence[Task], run: RunFolder) -
             progress.advance(bar)
 
         async with client:
+            console.print(f"Generating {routes_text(client.routes)}")
             start = time.perf_counter()
             await _run_and_save(runner, tasks, run, count)
             seconds = time.perf_counter() - start

@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Option(help="A Hugging Face folder or hub name.")]
-Kind = Annotated[str, typer.Option("--engine", help="The kind of engine: auto, vllm or embedded.")]
+Kind = Annotated[str, typer.Option("--engine", help="The kind of engine: auto, vllm, sglang or embedded.")]
 Replicas = Annotated[int, typer.Option(min=1, help="Engines to launch.")]
 Gpus = Annotated[float | None, typer.Option(help="GPUs for each engine: a share of one, or several.")]
 Python = Annotated[str | None, typer.Option("--engine-python", help="The interpreter that has the engine.")]
@@ -72,7 +72,7 @@ def generate(
     import msgspec
 
     from engine_launcher import EngineSpec, launch
-    from engine_launcher.kinds import check_environment
+    from engine_launcher.resolve import check_environment
     from rollout import Client, Fleet, Sampling, single_turn
     from rollout.blocking import new_event_loop
     from rollout.episodes import GroupRunner
@@ -87,7 +87,8 @@ def generate(
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
     spec = EngineSpec(
         model=model,
-        kind=kind,
+        # With a URL, it names a dialect.
+        kind="auto" if url else kind,
         replicas=replicas,
         gpus=gpus,
         python=python,
@@ -153,6 +154,27 @@ def serve(
         for endpoint in engines.endpoints():
             console.print(f"Serving at {endpoint.url} ({engines.spec.kind}, {engines.spec.dtype})")
         engines.watch()
+
+
+@app.command()
+def doctor(
+    url: Annotated[str, typer.Argument(help="A running engine, with its key in ROLLOUT_API_KEY.")],
+    model: Annotated[str | None, typer.Option(help="The model that you will train. By default, the engine's.")] = None,
+    kind: Annotated[str, typer.Option("--engine", help="The engine's dialect, if not to be found out.")] = "auto",
+    tolerance: Annotated[float, typer.Option(help="The mean logprob difference that counts as rounding.")] = 0.15,
+) -> None:
+    """Say whether an engine is fit for RL. It changes nothing there, and exits with 1 if a check fails."""
+    from rollout import BlockingClient, Limits
+    from rollout.blocking import examine_blocking
+    from rollout_cli.display import console
+
+    limits = Limits(retries=1, request_timeout=120)
+    with BlockingClient(url, model=model, engine=kind, api_key=_api_key(), limits=limits) as client:
+        findings = examine_blocking(client, tolerance=tolerance)
+    for check, status, detail in findings:
+        console.print(f"{status.upper():<4}  {check}: {detail}", style="red" if status == "fail" else None)
+    if any(finding.status == "fail" for finding in findings):
+        raise typer.Exit(1)
 
 
 def _api_key() -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from engine_launcher import EngineSpec, launch, ray_cluster
-from engine_launcher.kinds import check_environment, default_gpu_share
+from engine_launcher.resolve import check_environment, default_gpu_share
 from rollout import BlockingClient, Task, single_turn
 from rollout.agents import Reward
 from rollout.errors import require
@@ -16,7 +16,7 @@ from rollout.model import read_model_config
 from rollout.run_folder import RunFolder
 from rollout_cli.config import Config, TasksSection
 from rollout_cli.config_files import config_as_saved
-from rollout_cli.display import console, progress_bar, step_line
+from rollout_cli.display import console, progress_bar, routes_text, step_line
 from rollout_cli.inputs import load_reward, load_tasks
 from trainer_bridge import TrainerSpec
 
@@ -46,7 +46,8 @@ def run_training(config: Config, out: Path) -> None:
             launch(engine_spec, log_dir=run.logs) as engines,
             BlockingClient(engines, model=config.model, **msgspec.structs.asdict(config.client)) as client,
         ):
-            console.print(f"Engines: {engines.spec.replicas} x {engines.spec.kind} in {engines.spec.dtype}")
+            spec = engines.spec
+            console.print(f"Engines: {spec.replicas} x {spec.kind} in {spec.dtype}, {routes_text(client.routes)}")
             decided = msgspec.structs.replace(config.engine, kind=engines.spec.kind, dtype=engines.spec.dtype)
             run.write_config(config_as_saved(msgspec.structs.replace(config, engine=decided)))
             train(

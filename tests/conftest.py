@@ -1,8 +1,8 @@
 import pytest
 
+from engine_launcher.conformance.models import Reference, build_model, build_tokenizer
 from rollout import Client, Limits
 from tests.support.fake_engine import FakeEngine
-from tests.support.models import Reference, build_model, build_tokenizer
 from tests.support.servers import engine_process
 
 

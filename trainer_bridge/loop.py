@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from rollout.blocking import BlockingClient
+from rollout.blocking import BlockingClient, examine_blocking
 from rollout.client import DEFAULT_SAMPLING
 from rollout.episodes import list_tasks
 from rollout.errors import RolloutError, require
@@ -44,7 +44,7 @@ def train(
 ) -> list[Metrics]:
     """Trains on `tasks`, writes the run folder `out`, and returns each step's metrics.
 
-    Step 0 is before training: it proves the path of the weights, and evaluates the starting model.
+    Step 0 is before training: it proves the path of the weights, checks the engines, and evaluates the starting model.
     """
     require(isinstance(client, BlockingClient), "train() is a plain call, and takes a BlockingClient")
     check_training_sampling(sampling)
@@ -70,6 +70,8 @@ def train(
                     if step:
                         run.learn(steps)
                     run.update_engines()
+                    if not step:
+                        run.examine_engines()
                     if held_out and schedule.is_due(step, schedule.eval_every):
                         run.evaluate(agent, held_out)
                 history.append(metrics)
@@ -136,6 +138,12 @@ class _Run:
         with self._timed("update"):
             update = self._weights.publish(self._step) if self._step else self._weights.prove(0)
         self._metrics["probe_gap"] = update.probe_gap
+
+    def examine_engines(self) -> None:
+        with self._timed("checks"):
+            findings = examine_blocking(self._client, quick=True, tolerance=self._schedule.probe_tolerance)
+        if failures := [f"{check}: {detail}" for check, status, detail in findings if status == "fail"]:
+            raise RolloutError(f"the engines are not fit for training. {'. '.join(failures)}")
 
     def evaluate(self, agent: Agent, tasks: list[Task]) -> None:
         seed = derive_seed(self._schedule.seed, "eval", self._step)

@@ -12,7 +12,7 @@ from aiohttp import web
 from engine_launcher.embedded.runner import Runner
 from engine_launcher.embedded.scheduler import Scheduler
 from engine_launcher.embedded.server import Server
-from engine_launcher.kinds import HOST, KEEPALIVE_SECONDS
+from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS
 from rollout.blocking import new_event_loop
 from rollout.errors import require
 from rollout.model import load_tokenizer

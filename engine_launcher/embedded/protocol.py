@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
+from torch import Tensor
 
 from engine_launcher.embedded.job import Piece
 from rollout.errors import require
 from rollout.sampling import Sampling
 
-OFFER = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush"]}
+OFFER = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "score"]}
+MAX_TOP_K = 1024
 
 
 class SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,6 +62,21 @@ class GenerateRequest(msgspec.Struct):
     output_mode: Literal["tokens", "text"] = "tokens"
     encoding: Literal["pairs", "packed"] = "pairs"
     flush_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+class ScoreRequest(msgspec.Struct):
+    token_ids: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2)]
+    top_k: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_K)] = 0
+
+
+def encode_scores(logprobs: Tensor, top_token_ids: Tensor, top_logprobs: Tensor) -> bytes:
+    return msgspec.json.encode(
+        {
+            "logprobs": np.asarray(logprobs, "<f4").tobytes(),
+            "top_token_ids": np.asarray(top_token_ids, "<i4").tobytes(),
+            "top_logprobs": np.asarray(top_logprobs, "<f4").tobytes(),
+        }
+    )
 
 
 def encode_piece(piece: Piece, encoding: str) -> bytes:

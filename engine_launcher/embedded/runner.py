@@ -16,6 +16,7 @@ from rollout.errors import InputError, require
 
 ATTENTION = "rollout_embedded"
 PROMPT_CHUNK_TOKENS = 1024
+SCORE_CHUNK_TOKENS = 128
 MAX_CACHED_PROMPTS = 64
 # cuDNN's attention plans anew for every shape, and the shape changes at each step.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -82,26 +83,42 @@ class Runner:
             positions = torch.arange(start, start + len(chunk), device=self.device)
             logits = self._forward(chunk[None], positions[None], PromptPass(cache, positions))
         self.computed_prompt_tokens += len(ids) - shared
-        computed = ComputedPrompt(ids, cache, logits[0])
+        computed = ComputedPrompt(ids, cache, logits[0, 0])
         self._remember(computed)
         return computed
+
+    def score(self, token_ids: Sequence[int], top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each later token's logprob, and the ids and logprobs of the best `top_k`. Logits exist a chunk at a time."""
+        ids = torch.tensor(token_ids, device=self.device)
+        count = len(ids) - 1
+        logprobs, top_logprobs = torch.empty(count), torch.empty(count, top_k)
+        top_ids = torch.empty(count, top_k, dtype=torch.int32)
+        cache: PromptCache = {}
+        for positions in torch.arange(count, device=self.device).split(SCORE_CHUNK_TOKENS):
+            logits = self._forward(ids[positions][None], positions[None], PromptPass(cache, positions), len(positions))
+            distributions, rows = logits[0].float().log_softmax(-1), positions.cpu()
+            logprobs[rows] = distributions.gather(1, ids[positions + 1, None])[:, 0].cpu()
+            best = distributions.topk(top_k)
+            top_ids[rows], top_logprobs[rows] = best.indices.int().cpu(), best.values.cpu()
+        return logprobs, top_ids, top_logprobs
 
     def step(self, token_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
         """The next logits of each running request, given its newest token and that token's position."""
         tokens, places = torch.tensor([token_ids, positions], device=self.device)
-        return self._forward(tokens[:, None], places[:, None], self.batch.step(places, max(positions) + 1))
+        return self._forward(tokens[:, None], places[:, None], self.batch.step(places, max(positions) + 1))[:, 0]
 
     @torch.no_grad()
-    def _forward(self, token_ids: Tensor, positions: Tensor, attender: Attender) -> Tensor:
+    def _forward(self, token_ids: Tensor, positions: Tensor, attender: Attender, keep: int = 1) -> Tensor:
+        """The logits of the last `keep` positions."""
         with sdpa_kernel(ATTENTION_KERNELS):
             output = self._model(
                 input_ids=token_ids,
                 position_ids=positions,
                 use_cache=False,
-                logits_to_keep=1,
+                logits_to_keep=keep,
                 attender=attender,
             )
-        logits: Tensor = output.logits[:, -1]
+        logits: Tensor = output.logits[:, -keep:]
         return logits
 
     def _remember(self, prompt: ComputedPrompt) -> None:

@@ -1,6 +1,7 @@
 """The engine's HTTP routes."""
 
 import asyncio
+import functools
 import logging
 import random
 import secrets
@@ -13,7 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from engine_launcher.embedded.job import Job, Piece
-from engine_launcher.embedded.protocol import OFFER, GenerateRequest, encode_piece
+from engine_launcher.embedded.protocol import OFFER, GenerateRequest, ScoreRequest, encode_piece, encode_scores
 from engine_launcher.embedded.scheduler import Scheduler
 from rollout.errors import InputError, require
 
@@ -23,6 +24,11 @@ MAX_REQUEST_BYTES = 64 * 2**20
 REQUEST_ID_PREFIX = "generate-tokens-"
 
 log = logging.getLogger(__name__)
+
+
+class _Tokenize(msgspec.Struct):
+    prompt: str
+    add_special_tokens: bool = True
 
 
 class _Abort(msgspec.Struct):
@@ -65,6 +71,8 @@ class Server:
                 web.get("/inference/v1/rollout", _reporting(lambda: OFFER)),
                 web.post("/inference/v1/rollout", self._generate),
                 web.post("/inference/v1/abort_requests", self._abort),
+                web.post("/inference/v1/rollout/score", self._score),
+                web.post("/tokenize", self._tokenize),
                 web.post("/pause", self._pause),
                 web.post("/resume", self._resume),
                 web.post("/reset_prefix_cache", self._reset_prefix_cache),
@@ -101,13 +109,8 @@ class Server:
                 self._scheduler.call(lambda: self._scheduler.abort([job]))
 
     def _new_job(self, body: GenerateRequest, deliver: Callable[[Piece | Exception], object]) -> Job:
+        self._require_usable(body.token_ids, new_tokens=1)
         room = self._context_length - len(body.token_ids)
-        require(
-            room > 0,
-            f"the prompt has {len(body.token_ids)} tokens, and the maximum model length is {self._context_length}",
-        )
-        largest = max(body.token_ids)
-        require(largest < self._scheduler.runner.width, f"token id {largest} is out of vocabulary")
         return Job(
             REQUEST_ID_PREFIX + body.request_id,
             body.token_ids,
@@ -118,6 +121,25 @@ class Server:
             flush_tokens=body.flush_tokens,
             deliver=deliver,
         )
+
+    async def _score(self, request: web.Request) -> web.Response:
+        body = await _read(request, ScoreRequest)
+        self._require_usable(body.token_ids, new_tokens=0)
+        require(body.top_k <= self._scheduler.runner.width, "top_k is larger than the vocabulary")
+        scores = await self._call(lambda: self._scheduler.runner.score(body.token_ids, body.top_k))
+        return web.Response(body=encode_scores(*scores), content_type="application/json")
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        body = await _read(request, _Tokenize)
+        encode = functools.partial(self._tokenizer.encode, body.prompt, add_special_tokens=body.add_special_tokens)
+        return web.json_response({"tokens": await asyncio.to_thread(encode)})
+
+    def _require_usable(self, token_ids: list[int], new_tokens: int) -> None:
+        require(
+            len(token_ids) + new_tokens <= self._context_length,
+            f"the prompt has {len(token_ids)} tokens, and the maximum model length is {self._context_length}",
+        )
+        require(max(token_ids) < self._scheduler.runner.width, f"token id {max(token_ids)} is out of vocabulary")
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return web.Response(

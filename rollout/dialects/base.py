@@ -1,8 +1,10 @@
 """What the client needs to know about a kind of engine."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
+from rollout.errors import RefusedError
+from rollout.records import Scores
 from rollout.replies import Reply
 from rollout.sampling import Sampling
 from rollout.transport import Link
@@ -27,36 +29,53 @@ class Request(NamedTuple):
 
 
 class Dialect(ABC):
-    """The wire format and the control routes of one running engine."""
+    """The wire format and the control routes of one running engine. Only generation is required."""
 
+    # Where generation is posted.
     route: str
+    # The model's hub name or folder, for users who do not give one.
     model: str
-    context_length: int | None
+    context_length: int | None = None
     # What the engine called its weights when the dialect was opened.
-    version_label: str | None
+    version_label: str | None = None
+    # Unless this is set, the client checks every id and logprob that `parse` returns.
+    _checks_replies: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
-    async def open(cls, link: Link, preferences: Preferences) -> Self:
-        """Finds out what the engine offers, and changes nothing on it."""
+    async def open(cls, link: Link, preferences: Preferences) -> Self | None:
+        """Finds out what the engine offers, and changes nothing on it. None if it is of another kind."""
 
     @abstractmethod
     def encode(self, request: Request) -> bytes:
-        """The body to post to `route`."""
+        """The JSON body to post to `route`."""
 
     @abstractmethod
-    def parse(self, body: bytes, width: int) -> Reply: ...
+    def parse(self, body: bytes, width: int) -> Reply:
+        """Reads a reply from a model with `width` outputs. `ReplyError` is retried, and `RefusedError` is not."""
 
-    @abstractmethod
-    async def abort(self, request_id: str) -> None: ...
+    async def abort(self, request_id: str) -> None:
+        """Frees a request's slot. By default, closing its connection has to do that."""
+        return
 
-    @abstractmethod
+    async def tokenize(self, text: str) -> list[int] | None:
+        """The engine's own ids for `text`, with no special token added, or None if it does not tell."""
+        return None
+
+    async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
+        """The logprobs, at temperature 1, of each token after the first, and of its `top_k` alternatives."""
+        raise NotImplementedError
+
     async def pause(self) -> None:
         """Stops generation. Running requests end as aborted, with their tokens so far."""
+        raise self._cannot_update()
 
-    @abstractmethod
     async def load_weights(self, path: str, version: int) -> None:
         """While paused: loads the weights, clears the prefix cache and sets the version."""
+        raise self._cannot_update()
 
-    @abstractmethod
-    async def resume(self) -> None: ...
+    async def resume(self) -> None:
+        raise self._cannot_update()
+
+    def _cannot_update(self) -> RefusedError:
+        return RefusedError(f"{type(self).__name__} cannot update weights")

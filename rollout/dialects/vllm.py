@@ -1,19 +1,28 @@
-"""vLLM's token and control routes, and the compact protocol where a server offers it."""
+"""vLLM's token and control routes, and the compact protocol, which shares them."""
 
 import asyncio
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
+from rollout.dialects import openai
 from rollout.dialects.base import Dialect, Preferences, Request
 from rollout.errors import EngineError, RefusedError
+from rollout.records import Scores
 from rollout.replies import Reply, parse_reply
+from rollout.sampling import Sampling
+from rollout.score_replies import parse_packed_scores, parse_prompt_logprobs
 from rollout.transport import Link
 
+GENERATE_ROUTE = "/inference/v1/generate"
 COMPACT_ROUTE = "/inference/v1/rollout"
-STOCK_ROUTE = "/inference/v1/generate"
 CACHE_RESET_DELAYS = (0.05, 0.2, 1.0, 3.0, 0.0)
+# vLLM scores a prompt only while it generates something.
+ONE_TOKEN = Sampling(max_tokens=1)
+
+
+class _WeightInfo(msgspec.Struct):
+    weight_version: str | None = None
 
 
 class _Offer(msgspec.Struct):
@@ -22,87 +31,53 @@ class _Offer(msgspec.Struct):
     features: list[str] = []
 
 
-class _ModelCard(msgspec.Struct):
-    id: str
-    root: str | None = None
-    max_model_len: int | None = None
-
-
-class _ModelList(msgspec.Struct):
-    data: list[_ModelCard]
-
-
-class _WeightInfo(msgspec.Struct):
-    weight_version: str | None = None
+def sampling_fields(request: Request) -> dict[str, Any]:
+    """Neutral values are sent too: an engine may fill what is left out from the model's own defaults."""
+    sampling = request.sampling
+    return {
+        "n": 1,
+        "logprobs": 0,
+        "max_tokens": request.max_tokens,
+        "min_tokens": 0,
+        "seed": request.seed,
+        "temperature": float(sampling.temperature),
+        "top_k": int(sampling.top_k),
+        "top_p": float(sampling.top_p),
+        "min_p": float(sampling.min_p),
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "stop": sampling.stop,
+        "stop_token_ids": [int(token_id) for token_id in sampling.stop_token_ids],
+        "ignore_eos": sampling.ignore_eos,
+        "skip_special_tokens": True,
+        "include_stop_str_in_output": False,
+    }
 
 
 class VllmDialect(Dialect):
-    def __init__(
-        self, link: Link, preferences: Preferences, card: _ModelCard, offer: _Offer | None, label: str | None
-    ) -> None:
+    """What every route to vLLM shares."""
+
+    _checks_replies = True
+
+    def __init__(self, link: Link, preferences: Preferences, card: openai.ModelCard, label: str | None) -> None:
         self._link = link
-        self._engine_text = preferences.engine_text
-        # `id` may be an alias, and `root` may be a folder on another machine.
-        root = Path(card.root or card.id)
-        self.model = card.id if root.is_absolute() and not root.is_dir() else str(root)
+        self._preferences = preferences
+        self._served_name = card.id
+        self.model = card.source
         self.context_length = card.max_model_len
         self.version_label = label
-        self.route = STOCK_ROUTE
-        self._reply_fields = {"output_mode": "text" if preferences.engine_text else "tokens"}
-        self._flush_tokens = None
-        if offer and offer.protocol == 1:
-            encodings = [name for name in (preferences.encoding, "pairs") if name in offer.encodings]
-            if encodings:
-                self.route = COMPACT_ROUTE
-                self._reply_fields["encoding"] = encodings[0]
-                self._flush_tokens = preferences.flush_tokens if "flush" in offer.features else None
 
     @classmethod
-    async def open(cls, link: Link, preferences: Preferences) -> Self:
-        models = await link.get("/v1/models", _ModelList)
-        if not models or not models.data:
-            raise RefusedError("/v1/models lists no model: check that the URL is an inference engine's")
-        offer = await link.get(COMPACT_ROUTE, _Offer)
+    async def open(cls, link: Link, preferences: Preferences) -> Self | None:
+        card = await openai.read_model_card(link)
+        if card is None:
+            return None
         info = await link.get("/weight_info", _WeightInfo)
-        return cls(link, preferences, models.data[0], offer, info.weight_version if info else None)
+        return cls(link, preferences, card, info.weight_version if info else None)
 
-    def encode(self, request: Request) -> bytes:
-        sampling = request.sampling
-        body: dict[str, Any] = {
-            "request_id": request.id,
-            "token_ids": request.token_ids,
-            # Neutral values are sent too: an engine may fill what is left out from the model's own defaults.
-            "sampling_params": {
-                "n": 1,
-                "logprobs": 0,
-                "max_tokens": request.max_tokens,
-                "min_tokens": 0,
-                "seed": request.seed,
-                "temperature": float(sampling.temperature),
-                "top_k": int(sampling.top_k),
-                "top_p": float(sampling.top_p),
-                "min_p": float(sampling.min_p),
-                "repetition_penalty": 1.0,
-                "presence_penalty": 0.0,
-                "frequency_penalty": 0.0,
-                "stop": sampling.stop,
-                "stop_token_ids": [int(token_id) for token_id in sampling.stop_token_ids],
-                "ignore_eos": sampling.ignore_eos,
-                "detokenize": self._engine_text or bool(sampling.stop),
-                "skip_special_tokens": True,
-                "include_stop_str_in_output": False,
-            },
-            **self._reply_fields,
-        }
-        if self._flush_tokens and request.max_tokens > self._flush_tokens:
-            body["flush_tokens"] = self._flush_tokens
-        return msgspec.json.encode(body)
-
-    def parse(self, body: bytes, width: int) -> Reply:
-        return parse_reply(body, width)
-
-    async def abort(self, request_id: str) -> None:
-        await self._link.post("/inference/v1/abort_requests", {"request_ids": [f"generate-tokens-{request_id}"]})
+    async def tokenize(self, text: str) -> list[int] | None:
+        return await openai.tokenize(self._link, text)
 
     async def pause(self) -> None:
         try:
@@ -126,3 +101,68 @@ class VllmDialect(Dialect):
                 return
             await asyncio.sleep(delay)
         raise EngineError(f"/reset_prefix_cache kept answering {reply}: stop other clients of this engine")
+
+
+class GenerateDialect(VllmDialect):
+    route = GENERATE_ROUTE
+
+    @classmethod
+    async def open(cls, link: Link, preferences: Preferences) -> Self | None:
+        # A route that is switched off looks like a working one to GET. An empty request tells them apart.
+        return await super().open(link, preferences) if await link.accepts_posts(cls.route) else None
+
+    def encode(self, request: Request) -> bytes:
+        return msgspec.json.encode(self._body(request, self._preferences.engine_text))
+
+    def parse(self, body: bytes, width: int) -> Reply:
+        return parse_reply(body, width)
+
+    async def abort(self, request_id: str) -> None:
+        await self._link.post("/inference/v1/abort_requests", {"request_ids": [f"generate-tokens-{request_id}"]})
+
+    async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
+        body = self._body(Request(request_id, token_ids, ONE_TOKEN, 1, None), text=False)
+        body["sampling_params"] |= {"logprobs": None, "prompt_logprobs": top_k}
+        reply = await self._link.infer(GENERATE_ROUTE, body)
+        return await asyncio.to_thread(parse_prompt_logprobs, reply, token_ids, top_k)
+
+    def _body(self, request: Request, text: bool) -> dict[str, Any]:
+        parameters = sampling_fields(request)
+        parameters["detokenize"] = text or bool(request.sampling.stop)
+        return {
+            "request_id": request.id,
+            "token_ids": request.token_ids,
+            "sampling_params": parameters,
+            "output_mode": "text" if text else "tokens",
+        }
+
+
+class CompactDialect(GenerateDialect):
+    route = COMPACT_ROUTE
+    _encoding: str
+    _features: list[str]
+
+    @classmethod
+    async def open(cls, link: Link, preferences: Preferences) -> Self | None:
+        offer = await link.get(cls.route, _Offer)
+        if offer is None or offer.protocol != 1:
+            return None
+        encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in offer.encodings]
+        dialect = await super(GenerateDialect, cls).open(link, preferences) if encodings else None
+        if dialect:
+            dialect._encoding, dialect._features = encodings[0], offer.features
+        return dialect
+
+    def encode(self, request: Request) -> bytes:
+        body = self._body(request, self._preferences.engine_text)
+        body["encoding"] = self._encoding
+        flush_tokens = self._preferences.flush_tokens
+        if flush_tokens and request.max_tokens > flush_tokens and "flush" in self._features:
+            body["flush_tokens"] = flush_tokens
+        return msgspec.json.encode(body)
+
+    async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
+        if "score" not in self._features:
+            return await super().score(request_id, token_ids, top_k, width)
+        reply = await self._link.infer(f"{self.route}/score", {"token_ids": token_ids, "top_k": top_k})
+        return parse_packed_scores(reply, len(token_ids) - 1, top_k)

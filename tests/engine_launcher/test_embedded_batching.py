@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from engine_launcher.conformance.models import END, WIDTH, Reference, build_model
 from engine_launcher.embedded import runner as runner_module
 from engine_launcher.embedded.job import Job
 from engine_launcher.embedded.runner import Runner
 from engine_launcher.embedded.sampler import sample
 from engine_launcher.embedded.scheduler import Scheduler
 from rollout import RolloutError, Sampling
-from tests.support.models import END, WIDTH, Reference, build_model
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

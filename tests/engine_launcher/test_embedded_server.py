@@ -1,8 +1,8 @@
 import aiohttp
 import pytest
 
+from engine_launcher.conformance.models import CONTEXT, WIDTH
 from rollout import Client, RolloutError, Sampling
-from tests.support.models import CONTEXT, WIDTH
 from tests.support.servers import engine_process
 
 ROUTE = "/inference/v1/rollout"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from engine_launcher import process, watchdog
-from engine_launcher.kinds import Command
+from engine_launcher.kinds.base import Command
 from engine_launcher.process import start_server
 from rollout import RolloutError
 from tests.support.servers import is_alive, wait_for

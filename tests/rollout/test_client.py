@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from aiohttp import web
 
+from engine_launcher.conformance.models import CONTEXT, END, WIDTH
 from rollout import Client, Limits, RolloutError, Sampling
 from rollout.generation import Generation
 from tests.support.fake_engine import TOKEN, hang, reply, until
-from tests.support.models import CONTEXT, END, WIDTH
 
 PROMPT = [10, 11]
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from aiohttp import web
 
+from engine_launcher.conformance.models import build_model
 from rollout import BlockingClient, Client, RolloutError, Sampling, Stream, collect, single_turn
 from tests.support.fake_engine import TOKEN, fake_weights, hang, until
-from tests.support.models import build_model
 
 TASKS = [{"prompt": f"number {number}"} for number in range(5)]
 constant = single_turn(lambda task, completion: 1.0)

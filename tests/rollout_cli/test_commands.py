@@ -6,8 +6,9 @@ from pathlib import Path
 import pandas
 import pytest
 
+from engine_launcher.conformance.models import build_model, build_tokenizer
 from rollout_cli.config_files import SHIPPED
-from tests.support.servers import vllm_settings
+from tests.support.servers import engine_settings
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 ADDITION = SHIPPED / "addition.jsonl"
@@ -25,8 +26,8 @@ def metrics_of(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
-def vllm_overrides():
-    return [f"engine.{key}={value}" for key, value in vllm_settings().items()]
+def engine_overrides(kind):
+    return [f"engine.{key}={value}" for key, value in engine_settings(kind).items()]
 
 
 def test_train_writes_the_run_folder_and_never_overwrites_it(tiny_model, tmp_path):
@@ -93,18 +94,27 @@ def test_the_reward_loop_script_runs(tiny_model, embedded_url):
     assert result.stdout.count("best of 4") == 4
 
 
-@pytest.mark.vllm
-def test_the_quickstart_takes_checked_steps_on_vllm(tmp_path):
-    overrides = ["steps=2", "sampling.temperature=0.7", "tasks.held_out=4", *vllm_overrides()]
+def test_doctor_prints_a_line_for_each_check_and_fails_on_a_wrong_tokenizer(embedded_url, tmp_path):
+    result = rollout("doctor", embedded_url)
+    assert result.returncode == 0 and [line[:4] for line in result.stdout.splitlines()] == ["PASS"] * 7
+    build_model(tmp_path)
+    build_tokenizer(corpus="Invent a name").save_pretrained(tmp_path)
+    result = rollout("doctor", embedded_url, "--model", tmp_path)
+    assert result.returncode == 1 and "FAIL  tokenizer" in result.stdout
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("vllm", "sglang")])
+def test_the_quickstart_takes_checked_steps(tmp_path, kind):
+    overrides = ["steps=3", "sampling.temperature=0.7", "tasks.held_out=4", *engine_overrides(kind)]
     result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
     assert result.returncode == 0, result.stderr
     _, *steps = metrics_of(tmp_path)
-    assert [step["logprob_gap"] < 1e-3 and step["probe_gap"] < 1e-3 for step in steps] == [True, True]
+    assert [step["logprob_gap"] < 1e-3 and step["probe_gap"] < 1e-3 for step in steps] == [True] * 3
 
 
 @pytest.mark.vllm
 def test_vllms_stale_output_head_is_caught_even_at_the_half_precision_tolerance(tmp_path):
-    overrides = ["engine.untie_embeddings=false", "probe_tolerance=0.15", *vllm_overrides()]
+    overrides = ["engine.untie_embeddings=false", "probe_tolerance=0.15", *engine_overrides("vllm")]
     result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
     assert result.returncode == 1 and "differ from the trainer's" in result.stderr and "tied" in result.stderr
     assert not (tmp_path / "metrics.jsonl").exists()

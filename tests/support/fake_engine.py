@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from tests.support.models import CONTEXT
+from engine_launcher.conformance.models import CONTEXT
 
 TOKEN = 100
 
@@ -82,6 +82,8 @@ class FakeEngine:
     async def _handle(self, request):
         body = json.loads(await request.read() or "null")
         self.headers = request.headers
+        if body == {} and request.path == "/inference/v1/generate":
+            return web.Response(status=400)
         if request.method == "POST" and request.path in ("/inference/v1/rollout", "/inference/v1/generate"):
             self.requests.append(body)
             self.calls.append("generate")

@@ -8,15 +8,19 @@ from functools import partial
 import psutil
 
 from engine_launcher import EngineSpec
-from engine_launcher.kinds import Replica, command_for, resolve
+from engine_launcher.kinds import command_for
+from engine_launcher.kinds.base import Replica
 from engine_launcher.process import start_server
+from engine_launcher.resolve import resolve
 
 
 @contextmanager
 def engine_process(model, log, api_key=None, **settings):
     spec = resolve(EngineSpec(model=model, **{"kind": "embedded", "threads": 1, **settings}), 0, 1)
-    environment = {**os.environ, **({} if spec.dtype == "bfloat16" else {"CUDA_VISIBLE_DEVICES": ""})}
-    server = start_server(partial(command_for, Replica(spec, 0, model, api_key)), environment, log, 600)
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    server = start_server(
+        partial(command_for, Replica(spec, 0, model, api_key, None, environment)), environment, log, 600
+    )
     try:
         yield f"http://127.0.0.1:{server.port}"
     finally:
@@ -38,5 +42,5 @@ def is_alive(process):
         return False
 
 
-def vllm_settings():
-    return {"kind": "vllm", "python": os.environ["ROLLOUT_VLLM_PYTHON"]}
+def engine_settings(kind):
+    return {"kind": kind, "python": None if kind == "embedded" else os.environ[f"ROLLOUT_{kind.upper()}_PYTHON"]}

@@ -4,10 +4,11 @@ import pandas
 import pytest
 
 from engine_launcher import EngineSpec, launch
+from engine_launcher.conformance.models import WIDTH, Reference, build_model, build_tokenizer
 from rollout import BlockingClient, RolloutError, Sampling, single_turn
+from rollout.blocking import examine_blocking
 from rollout.dialects.vllm import VllmDialect
-from tests.support.models import WIDTH, Reference
-from tests.support.servers import vllm_settings
+from tests.support.servers import engine_settings
 from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
 
 TASKS = [{"prompt": f"number {number}"} for number in range(6)]
@@ -85,8 +86,19 @@ def test_a_failed_update_keeps_the_steps_weights_and_metrics(embedded_url, tiny_
     assert run(embedded_url, tiny_model, tmp_path / "next")[-1]["probe_gap"] < 1e-4
 
 
+def test_a_wrong_tokenizer_stops_the_run_before_the_first_step(embedded_url, tmp_path):
+    model = build_model(tmp_path / "model")
+    build_tokenizer(corpus="Invent a name").save_pretrained(model)
+    with pytest.raises(RolloutError, match=r"not fit for training\. tokenizer"):
+        run(embedded_url, model, tmp_path)
+
+
 @pytest.mark.vllm
-def test_vllm_on_raw_logprobs_is_caught_before_the_first_step(tiny_model, tmp_path):
-    spec = EngineSpec(model=tiny_model, args=("--logprobs-mode", "raw_logprobs"), **vllm_settings())
-    with launch(spec, log_dir=tmp_path) as engines, pytest.raises(RolloutError, match="leave out temperature"):
-        run(engines, tiny_model, tmp_path)
+def test_vllm_on_raw_logprobs_is_caught_by_the_doctor_and_by_training(tiny_model, tmp_path):
+    spec = EngineSpec(model=tiny_model, args=("--logprobs-mode", "raw_logprobs"), **engine_settings("vllm"))
+    with launch(spec, log_dir=tmp_path) as engines:
+        with BlockingClient(engines) as client:
+            ((check, _, detail),) = [finding for finding in examine_blocking(client) if finding.status != "pass"]
+        assert check == "temperature" and "--logprobs-mode processed_logprobs" in detail
+        with pytest.raises(RolloutError, match="leave out temperature"):
+            run(engines, tiny_model, tmp_path)

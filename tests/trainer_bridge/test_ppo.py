@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from engine_launcher.conformance.models import WIDTH, Reference, build_model
 from rollout import RolloutError
-from tests.support.models import WIDTH, Reference, build_model
 from tests.support.trajectories import episode, row
 from trainer_bridge import PPOTrainer, TrainerSpec, collate
 

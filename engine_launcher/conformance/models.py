@@ -1,10 +1,16 @@
-"""Tiny random models with a real tokenizer, and the plain transformers pass that tests compare against."""
+"""Tiny random models with a real tokenizer, and the plain transformers pass that engines are compared with."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from rollout.records import Logprobs
+
 # Wider than the tokenizer, as in real models.
 WIDTH = 384
 CONTEXT = 256
@@ -16,7 +22,7 @@ CHATML = (
 CORPUS = "one two three four five six seven eight nine ten what is the number user assistant system reply with only"
 
 
-def build_tokenizer(chat_template=CHATML):
+def build_tokenizer(chat_template: str | None = CHATML, corpus: str = CORPUS) -> Any:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -26,13 +32,15 @@ def build_tokenizer(chat_template=CHATML):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([CORPUS, " " + CORPUS], trainer)
+    tokenizer.train_from_iterator([corpus, " " + corpus], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=chat_template
     )
 
 
-def build_model(folder, seed=0, model_type="llama", chat_template=CHATML, **changes):
+def build_model(
+    folder: Path, seed: int = 0, model_type: str = "llama", chat_template: str | None = CHATML, **changes: Any
+) -> str:
     settings = {
         "vocab_size": WIDTH,
         "hidden_size": 64,
@@ -55,18 +63,18 @@ def build_model(folder, seed=0, model_type="llama", chat_template=CHATML, **chan
 
 
 class Reference:
-    def __init__(self, folder):
+    def __init__(self, folder: str | Path) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
     @torch.no_grad()
-    def distributions(self, token_ids, temperature=1.0):
-        logits = self.model(torch.tensor([list(map(int, token_ids))])).logits[0]
+    def distributions(self, token_ids: Iterable[int], temperature: float = 1.0) -> Tensor:
+        logits: Tensor = self.model(torch.tensor([list(map(int, token_ids))])).logits[0]
         return (logits / temperature).log_softmax(-1)
 
-    def __call__(self, token_ids, temperature=1.0):
+    def __call__(self, token_ids: Iterable[int], temperature: float = 1.0) -> Logprobs:
         """The logprob of each token after the first."""
-        targets = torch.tensor(list(map(int, token_ids[1:])))
-        return self.distributions(token_ids, temperature)[:-1].gather(1, targets[:, None])[:, 0].numpy()
+        ids = list(map(int, token_ids))
+        return self.distributions(ids, temperature)[:-1].gather(1, torch.tensor(ids[1:])[:, None])[:, 0].numpy()
 
-    def of_reply(self, prompt, token_ids, temperature=1.0):
+    def of_reply(self, prompt: list[int], token_ids: Iterable[int], temperature: float = 1.0) -> Logprobs:
         return self([*prompt, *token_ids], temperature)[len(prompt) - 1 :]

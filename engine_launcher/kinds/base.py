@@ -1,0 +1,49 @@
+"""What the launcher needs to know about a kind of engine."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from engine_launcher.spec import EngineSpec
+
+HOST = "127.0.0.1"
+# Above the client's, so that the client is the one that closes an idle socket.
+KEEPALIVE_SECONDS = 75
+# The share of its GPU's memory that an engine takes.
+GPU_MEMORY_SHARE = 0.85
+
+
+class Replica(NamedTuple):
+    """One engine process. `spec` has no "auto" or unset value left, and `weights` is what it loads."""
+
+    spec: EngineSpec
+    number: int
+    weights: str
+    api_key: str | None
+    admin_key: str | None
+    # The driver's, which the engine inherits.
+    environment: Mapping[str, str]
+
+    @property
+    def seed(self) -> str:
+        return str((self.spec.seed + self.number) % 2**32)
+
+    @property
+    def gpu_memory_share(self) -> str:
+        return f"{GPU_MEMORY_SHARE * min(self.spec.gpus or 0, 1):.3g}"
+
+
+class Command(NamedTuple):
+    arguments: list[str]
+    environment: dict[str, str]
+
+
+class Kind(NamedTuple):
+    # What must be importable in the engine's environment.
+    package: str
+    # The interpreter's arguments, for a replica and its port.
+    command: Callable[[Replica, int], Command]
+    tensor_parallel: bool = True
+    # Whether reloading tied weights leaves the engine with its old output head.
+    needs_untied_weights: bool = False
+    # Whether its weight routes work only with a key of their own.
+    needs_admin_key: bool = False

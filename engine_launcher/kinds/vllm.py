@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, Replica
+
+PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
+PLUGIN_NAME = "rollout"
+# What vLLM loads while VLLM_PLUGINS is unset: every plugin but those that add routes.
+LIST_DEFAULT_PLUGINS = """
+from importlib.metadata import distributions
+for point in (point for distribution in distributions() for point in distribution.entry_points):
+    if point.group.startswith("vllm.") and point.group != "vllm.endpoint_plugins":
+        print(point.name)
+"""
+
+
+def command(replica: Replica, port: int) -> Command:
+    spec = replica.spec
+    arguments = [
+        *("-m", "vllm.entrypoints.cli.main", "serve", replica.weights),
+        *("--host", HOST, "--port", str(port), "--dtype", spec.dtype, "--seed", replica.seed),
+        *("--served-model-name", spec.model),
+        "--enable-scale-out",
+        # Otherwise the model's generation config supplies top-k, penalties and a length limit.
+        *("--generation-config", "vllm"),
+        # Otherwise logprobs leave out the temperature.
+        *("--logprobs-mode", "processed_logprobs"),
+        "--disable-uvicorn-access-log",
+    ]
+    environment = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_HOST_IP": HOST,
+        "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEPALIVE_SECONDS),
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_API_KEY": replica.api_key or "",
+    }
+    if spec.plugin:
+        environment |= _plugin_environment(replica)
+    if spec.max_model_len:
+        arguments += ["--max-model-len", str(spec.max_model_len)]
+    if spec.gpus:
+        arguments += ["--gpu-memory-utilization", replica.gpu_memory_share]
+        if spec.gpus > 1:
+            # The actor already holds the GPUs, so vLLM must not ask Ray for them again.
+            arguments += ["--tensor-parallel-size", str(int(spec.gpus)), "--distributed-executor-backend", "mp"]
+    else:
+        # On a CPU, vLLM dies when it splits the prompt of a seeded request over two steps.
+        arguments += ["--enforce-eager", "--no-enable-chunked-prefill"]
+        environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        environment["VLLM_CPU_KVCACHE_SPACE"] = replica.environment.get("VLLM_CPU_KVCACHE_SPACE", "2")
+    return Command(arguments, environment)
+
+
+def _plugin_environment(replica: Replica) -> dict[str, str]:
+    """VLLM_PLUGINS is an allowlist for every kind of plugin, so it must also name those that loaded without it."""
+    if "VLLM_PLUGINS" in replica.environment:
+        names = replica.environment["VLLM_PLUGINS"].split(",")
+    else:
+        script = [replica.spec.python or sys.executable, "-P", "-c", LIST_DEFAULT_PLUGINS]
+        names = subprocess.check_output(script, env=replica.environment, text=True).splitlines()
+    return {
+        "VLLM_PLUGINS": ",".join(filter(None, dict.fromkeys([*names, PLUGIN_NAME]))),
+        "PYTHONPATH": os.pathsep.join(filter(None, [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)])),
+    }
+
+
+KIND = Kind("vllm", command, needs_untied_weights=True)

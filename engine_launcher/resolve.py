@@ -1,0 +1,67 @@
+"""Makes the choices that an `EngineSpec` leaves open."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from engine_launcher.kinds import KINDS, PREFERRED
+from engine_launcher.spec import EngineSpec
+from rollout.errors import InputError, require
+
+
+def resolve(spec: EngineSpec, node_gpus: float, cores: int) -> EngineSpec:
+    """`spec` with every choice made, for a machine that has `node_gpus` and `cores`."""
+    python = _find_python(spec.python)
+    gpus = default_gpu_share(node_gpus, spec.replicas) if spec.gpus is None else spec.gpus
+    kind = spec.kind
+    if kind == "auto":
+        kind = next((name for name in PREFERRED if gpus and _has_package(python, KINDS[name].package)), PREFERRED[-1])
+    check_environment(msgspec.structs.replace(spec, kind=kind))
+    require(gpus <= 1 or KINDS[kind].tensor_parallel, f"the {kind} engine runs on one GPU: use more replicas")
+    model = os.fspath(spec.model)
+    return msgspec.structs.replace(
+        spec,
+        model=str(Path(model).resolve()) if Path(model).is_dir() else model,
+        kind=kind,
+        gpus=gpus,
+        python=python,
+        threads=spec.threads or max(1, cores // spec.replicas),
+        dtype=spec.dtype if spec.dtype != "auto" else "bfloat16" if gpus else "float32",
+    )
+
+
+def check_environment(spec: EngineSpec) -> None:
+    python = _find_python(spec.python)
+    if kind := KINDS.get(spec.kind):
+        require(
+            _has_package(python, kind.package),
+            f"the {spec.kind} engine needs {kind.package}, which {python} cannot import: install it there, "
+            "or set engine.python to the interpreter of an environment that has it",
+        )
+
+
+def default_gpu_share(gpus: float, users: int) -> float:
+    """One GPU each, or the largest share that lets `users` fit."""
+    if gpus < 1:
+        return int(100 * gpus / users) / 100
+    users_per_gpu = -(-users // int(gpus))
+    return int(100 / users_per_gpu) / 100
+
+
+def _find_python(python: str | None) -> str:
+    if python is None:
+        return sys.executable
+    found = shutil.which(python)
+    if found is None:
+        raise InputError(f"engine.python: {python} is not a program. Give an interpreter, like env/bin/python")
+    # Not resolved: following a virtual environment's link would leave that environment.
+    return str(Path(found).absolute())
+
+
+def _has_package(python: str, package: str) -> bool:
+    script = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
+    return subprocess.run([python, "-P", "-c", script, package], capture_output=True).returncode == 0

@@ -1,0 +1,37 @@
+"""Routes that OpenAI-style servers share."""
+
+from pathlib import Path
+
+import msgspec
+
+from rollout.errors import RefusedError
+from rollout.transport import Link
+
+
+class ModelCard(msgspec.Struct):
+    id: str
+    root: str | None = None
+    max_model_len: int | None = None
+
+    @property
+    def source(self) -> str:
+        """Where the tokenizer is. `id` may be an alias, and `root` may be a folder on another machine."""
+        root = Path(self.root or self.id)
+        return self.id if root.is_absolute() and not root.is_dir() else str(root)
+
+
+class _ModelList(msgspec.Struct):
+    data: list[ModelCard]
+
+
+async def read_model_card(link: Link) -> ModelCard | None:
+    models = await link.get("/v1/models", _ModelList)
+    return models.data[0] if models and models.data else None
+
+
+async def tokenize(link: Link, text: str) -> list[int] | None:
+    try:
+        reply = await link.post("/tokenize", {"prompt": text, "add_special_tokens": False})
+    except RefusedError:
+        return None
+    return reply.get("tokens") if isinstance(reply, dict) else None

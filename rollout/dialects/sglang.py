@@ -1,0 +1,179 @@
+"""SGLang's `/generate` and its control routes."""
+
+import asyncio
+from operator import attrgetter
+from typing import Any, Literal, Self
+
+import msgspec
+
+from rollout.dialects import openai
+from rollout.dialects.base import Dialect, Preferences, Request
+from rollout.errors import EngineError, RefusedError, ReplyError
+from rollout.records import Scores
+from rollout.replies import Int32, LabelSpan, Reply, decode_body, require_tiling
+from rollout.score_replies import build_scores
+from rollout.token_arrays import read_ids, read_logprobs, require_same
+from rollout.transport import Link
+
+
+class _ModelInfo(msgspec.Struct):
+    model_path: str
+    tokenizer_path: str | None = None
+    weight_version: str | None = None
+
+
+class _ServerInfo(msgspec.Struct):
+    device: str | None = None
+
+
+class _Entry(msgspec.Struct, array_like=True, gc=False):
+    logprob: float
+    token_id: Int32
+
+
+class _Finish(msgspec.Struct, gc=False):
+    type: Literal["stop", "length", "abort"]
+    matched: str | int | None = None
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(msgspec.Struct, gc=False):
+    finish_reason: _Finish
+    output_token_logprobs: list[_Entry] = []
+    weight_version: str | None = None
+    weight_versions: list[LabelSpan] | None = None
+
+
+class _Body(msgspec.Struct, gc=False):
+    output_ids: list[Int32]
+    meta_info: _Meta
+    text: str | None = None
+
+
+class _ScoredEntry(msgspec.Struct, array_like=True, gc=False):
+    logprob: float | None
+    token_id: Int32
+
+
+class _ScoredMeta(msgspec.Struct):
+    input_token_logprobs: list[_ScoredEntry]
+    input_top_logprobs: list[list[_ScoredEntry] | None] = []
+
+
+class _ScoredBody(msgspec.Struct):
+    meta_info: _ScoredMeta
+
+
+_DECODER = msgspec.json.Decoder(_Body)
+_SCORE_DECODER = msgspec.json.Decoder(_ScoredBody)
+
+
+class SglangDialect(Dialect):
+    route = "/generate"
+    _checks_replies = True
+
+    def __init__(self, link: Link, info: _ModelInfo, context_length: int | None, takes_seeds: bool) -> None:
+        self._link = link
+        self._takes_seeds = takes_seeds
+        self.model = info.tokenizer_path or info.model_path
+        self.context_length = context_length
+        self.version_label = info.weight_version
+
+    @classmethod
+    async def open(cls, link: Link, preferences: Preferences) -> Self | None:
+        info = await link.get("/model_info", _ModelInfo)
+        if info is None:
+            return None
+        card, server = await openai.read_model_card(link), await link.get("/server_info", _ServerInfo)
+        # On a CPU, a seed can kill the server: it needs kernels that may not be installed.
+        return cls(link, info, card.max_model_len if card else None, takes_seeds=not server or server.device != "cpu")
+
+    def encode(self, request: Request) -> bytes:
+        sampling = request.sampling
+        parameters = {
+            "n": 1,
+            "max_new_tokens": request.max_tokens,
+            "min_new_tokens": 0,
+            "sampling_seed": request.seed if self._takes_seeds else None,
+            "temperature": float(sampling.temperature),
+            "top_k": int(sampling.top_k) or -1,
+            "top_p": float(sampling.top_p),
+            "min_p": float(sampling.min_p),
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "stop": sampling.stop,
+            "stop_token_ids": [int(token_id) for token_id in sampling.stop_token_ids],
+            "ignore_eos": sampling.ignore_eos,
+            "skip_special_tokens": True,
+            "no_stop_trim": False,
+        }
+        return msgspec.json.encode(_request_body(request.id, request.token_ids, parameters, start=-1, top_k=0))
+
+    def parse(self, body: bytes, width: int) -> Reply:
+        reply = decode_body(body, _DECODER)
+        meta, finish = reply.meta_info, reply.meta_info.finish_reason
+        if finish.status_code:
+            kind = RefusedError if finish.status_code == 400 else EngineError
+            raise kind(f"the request was aborted with status {finish.status_code}: {finish.message}")
+        entries, field = meta.output_token_logprobs, "output_token_logprobs"
+        ids = read_ids(reply.output_ids, len(reply.output_ids), width, "output_ids")
+        named = read_ids(map(attrgetter("token_id"), entries), len(entries), width, field)
+        require_same(ids, named, f"output_ids and {field}")
+        logprobs = read_logprobs(map(attrgetter("logprob"), entries), len(entries), field)
+        spans = meta.weight_versions or ([LabelSpan(meta.weight_version, 0, len(ids))] if meta.weight_version else ())
+        require_tiling(spans, len(ids))
+        return Reply(ids, logprobs, reply.text, finish.type, finish.matched, spans)
+
+    async def abort(self, request_id: str) -> None:
+        await self._link.post("/abort_request", {"rid": request_id}, admin=True)
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        return await openai.tokenize(self._link, text)
+
+    async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
+        parameters = {"max_new_tokens": 0, "temperature": 1.0}
+        reply = await self._link.infer(self.route, _request_body(request_id, token_ids, parameters, 0, top_k))
+        return await asyncio.to_thread(_parse_scores, reply, token_ids, top_k)
+
+    async def pause(self) -> None:
+        try:
+            await self._link.post("/pause_generation", {"mode": "abort"}, admin=True)
+        except RefusedError as error:
+            raise RefusedError(f"{error}. To update weights, give SGLang and the client an admin key") from None
+
+    async def load_weights(self, path: str, version: int) -> None:
+        body = {"model_path": path, "weight_version": str(version), "flush_cache": True}
+        reply = await self._link.post("/update_weights_from_disk", body, admin=True)
+        if not (isinstance(reply, dict) and reply.get("success")):
+            raise EngineError(f"/update_weights_from_disk answered {reply}")
+
+    async def resume(self) -> None:
+        await self._link.post("/continue_generation", {}, admin=True)
+
+
+def _request_body(
+    request_id: str, token_ids: list[int], parameters: dict[str, Any], start: int, top_k: int
+) -> dict[str, Any]:
+    return {
+        "rid": request_id,
+        "input_ids": token_ids,
+        "sampling_params": parameters,
+        "return_logprob": True,
+        "logprob_start_len": start,
+        "top_logprobs_num": top_k,
+    }
+
+
+def _parse_scores(body: bytes, token_ids: list[int], top_k: int) -> Scores:
+    meta = decode_body(body, _SCORE_DECODER).meta_info
+    if [entry.token_id for entry in meta.input_token_logprobs] != token_ids:
+        raise ReplyError("input_token_logprobs is not about the tokens that were sent")
+    # An alternative's -inf arrives as null.
+    alternatives = [
+        [(entry.token_id, float("-inf") if entry.logprob is None else entry.logprob) for entry in entries or ()]
+        for entries in meta.input_top_logprobs[1:]
+    ]
+    logprobs = [entry.logprob for entry in meta.input_token_logprobs[1:]]
+    return build_scores(logprobs, alternatives, top_k)

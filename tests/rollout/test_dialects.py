@@ -1,0 +1,87 @@
+"""Recorded replies of the routes that have a parser of their own, and their faults."""
+
+import json
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from rollout import Client, RolloutError
+from rollout.dialects import EngineError, RefusedError, ReplyError
+from rollout.dialects.sglang import SglangDialect
+from rollout.dialects.vllm_completions import CompletionsDialect
+
+RECORDED = Path(__file__).parent / "replies"
+
+
+def recorded(name):
+    return json.loads((RECORDED / f"{name}.json").read_text())
+
+
+def parse(dialect, document):
+    return dialect.parse(dialect, json.dumps(document).encode(), 49152)
+
+
+@pytest.mark.parametrize("name", ["abort", "abort_by_pause", "eos", "length", "stop_string", "retract_across_update"])
+def test_recorded_sglang_replies(name):
+    document = recorded(f"sglang-1.0.1/{name}")
+    reply, meta = parse(SglangDialect, document), document["meta_info"]
+    assert (reply.token_ids.tolist(), reply.text) == (document["output_ids"], document["text"])
+    assert reply.logprobs.tolist() == [entry[0] for entry in meta["output_token_logprobs"]]
+    assert reply.finish_reason == meta["finish_reason"]["type"]
+    assert [span.end for span in reply.label_spans] == [span["end"] for span in meta["weight_versions"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda meta: meta["output_token_logprobs"].append([-1, 5, None]), ReplyError, "unequal lengths"),
+        (lambda meta: meta["output_token_logprobs"].reverse(), ReplyError, "disagree at position 0"),
+        (lambda meta: meta["output_token_logprobs"][2].__setitem__(0, None), ReplyError, r"logprobs\[2\]"),
+        (lambda meta: meta["output_token_logprobs"][2].__setitem__(0, float("nan")), ReplyError, r"logprobs\[2\]"),
+        (lambda meta: meta.pop("output_token_logprobs"), ReplyError, "unequal lengths"),
+        (lambda meta: meta.update(finish_reason={"type": "abort", "status_code": 400}), RefusedError, "400"),
+        (lambda meta: meta.update(finish_reason={"type": "abort", "status_code": 503}), EngineError, "503"),
+    ],
+)
+def test_faults_in_an_sglang_reply(change, error, message):
+    document = recorded("sglang-1.0.1/eos")
+    change(document["meta_info"])
+    with pytest.raises(error, match=message):
+        parse(SglangDialect, document)
+
+
+def test_an_sglang_error_is_quoted():
+    with pytest.raises(ReplyError, match="context length"):
+        parse(SglangDialect, recorded("sglang-1.0.1/too_long"))
+
+
+def test_the_recorded_completions_reply():
+    document = recorded("vllm-0.32.0/completions_length")
+    reply, (choice,) = parse(CompletionsDialect, document), document["choices"]
+    assert (reply.token_ids.tolist(), reply.text) == (choice["token_ids"], "To find 2+3, let")
+    assert reply.logprobs.tolist() == choice["logprobs"]["token_logprobs"]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda choice: choice.pop("token_ids"), RefusedError, "--enable-scale-out"),
+        (lambda choice: choice["token_ids"].pop(), ReplyError, "unequal lengths"),
+        (lambda choice: choice.update(logprobs=None), ReplyError, "logprobs is missing"),
+        (lambda choice: choice["logprobs"]["token_logprobs"].__setitem__(3, -9999.0), ReplyError, r"\[3\]"),
+        (lambda choice: choice["logprobs"]["token_logprobs"].__setitem__(3, None), ReplyError, r"\[3\]"),
+    ],
+)
+def test_faults_in_a_completions_reply(change, error, message):
+    document = recorded("vllm-0.32.0/completions_length")
+    change(document["choices"][0])
+    with pytest.raises(error, match=message):
+        parse(CompletionsDialect, document)
+
+
+async def test_a_server_that_is_no_engine_is_refused(new_fake):
+    fake = await new_fake(compact=False)
+    fake.routes["/v1/models"] = lambda *_: web.Response(status=404)
+    with pytest.raises(RolloutError, match="speaks none of"):
+        await Client(fake.url).__aenter__()
