@@ -37,7 +37,7 @@ test-sglang: install
 # The peer is installed apart, and without its own requirements, which are a whole trainer's.
 $(ENGINES)/peers/.installed: | install
 	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps --ignore-requires-python skyrl==0.4.0
-	$(BIN)/pip install --quiet --upgrade --target $(@D) httpx orjson pybase64 loguru
+	$(BIN)/pip install --quiet --upgrade --target $(@D) httpx orjson pybase64 loguru cloudpathlib
 	touch $@
 
 benchmark-client: $(ENGINES)/peers/.installed

@@ -5,7 +5,6 @@ Every client returns ids, logprobs and text, at its default settings and on the 
 
 import argparse
 import asyncio
-import functools
 import gc
 import multiprocessing
 import sys
@@ -128,9 +127,9 @@ async def benchmark(url: str, rounds: int) -> None:
 
         print_machine()
         for name, run in clients.items():
-            cost = functools.partial(lambda name, shape: spread(costs[name, shape]), name)
+            long_cost, short_cost = spread(costs[name, base]), spread(costs[name, short])
             held = await held_bytes_per_token(run)
-            print(f"{name}: {cost(base)} µs/token; {cost(short)} at {SHORT} tokens; holds {held:.1f} bytes/token")
+            print(f"{name}: {long_cost} µs/token; {short_cost} at {SHORT} tokens; holds {held:.1f} bytes/token")
     for name, target in TARGETS.items():
         print_ratio(f"SkyRL / {name}", costs["SkyRL", base], costs[name, base], target)
         print_ratio(f"  at {SHORT} tokens", costs["SkyRL", short], costs[name, short], "at least 1")
@@ -141,7 +140,7 @@ async def benchmark(url: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="a folder that SkyRL and httpx are installed in")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     sys.path.append(options.peers)
     context = multiprocessing.get_context("spawn")

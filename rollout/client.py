@@ -129,14 +129,15 @@ class Client:
 
         If the context ends before `max_tokens`, so does the completion, with the finish reason "length".
         """
-        prompt_ids = await self.encode(prompt)
+        self._require_open()
+        prompt_ids = (type(prompt) is list and self._model.as_id_list(prompt)) or await self.encode(prompt)
         seed = sampling.seed if self._send_seeds else None
         generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed)
         await self._router.finish(generation)
         if self._preferences.engine_text and (completion := generation.with_engine_text()):
             return completion
         self.counters.local_decodes += 1
-        return await asyncio.to_thread(lambda: generation.with_local_text(self._model.tokenizer))
+        return await asyncio.to_thread(self._decode, generation)
 
     async def score(self, token_ids: Sequence[int] | TokenIds, *, start: int = 1, top_k: int = 0) -> Scores:
         """The logprob of each of `token_ids[start:]`, given the tokens before it, always at temperature 1.
@@ -202,6 +203,9 @@ class Client:
             raise RolloutError(f"engine {link.url} did not answer within connect_timeout") from None
         except RolloutError as error:
             raise type(error)(f"cannot use engine {link.url}: {error}") from None
+
+    def _decode(self, generation: Generation) -> Completion:
+        return generation.with_local_text(self._model.tokenizer)
 
     def _budget(self, prompt_length: int, sampling: Sampling) -> int:
         if self._context_length is None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rollout.deadlines import Deadlines
 from rollout.dialects import Dialect
 from rollout.errors import EngineError, ReplyError, RolloutError
 from rollout.fleet import Endpoint
@@ -43,7 +45,7 @@ class Engine:
         self._link = link
         self._width = width
         self._counters = counters
-        self._deadlines: set[asyncio.Timeout] = set()
+        self._deadlines = Deadlines()
         self._aborts: set[asyncio.Task[None]] = set()
 
     @property
@@ -57,20 +59,7 @@ class Engine:
     async def run_try(self, generation: Generation, timeout: float) -> None:
         """Adds to `generation` what one request brings. It is unfinished if the engine aborted it."""
         request = generation.next_request()
-        body, version = self.dialect.encode(request), self.version
-
-        def receive(body: bytes, whole: bool) -> None:
-            reply = self.dialect.parse(body, self._width)
-            if not self.dialect._checks_replies:
-                check_reply(reply, self._width)
-            # Its tokens may include the end token, so it cannot be continued.
-            if whole and reply.finish_reason is None:
-                raise ReplyError(f"finish_reason is missing after position {len(reply.token_ids)}")
-            if self._version_is_ours:
-                self._require_version(reply, version)
-            self._counters.compact_fallbacks += reply.fell_back
-            generation.add(reply, version)
-
+        body, receive = self.dialect.encode(request), functools.partial(self._receive, generation, self.version)
         try:
             await self._in_flight(request.id, timeout, self._link.generate(self.dialect.route, body, receive))
         finally:
@@ -88,11 +77,7 @@ class Engine:
 
     async def drain(self, grace: float) -> None:
         """Ends every try on a paused engine. One that arrived after the pause would wait there for ever."""
-        loop = asyncio.get_running_loop()
-        give_up = loop.time() + grace
-        for deadline in self._deadlines:
-            if not deadline.expired():
-                deadline.reschedule(give_up)
+        self._deadlines.shorten_all(grace)
         while self._deadlines:
             await asyncio.sleep(DRAIN_POLL)
         await self.finish_aborts()
@@ -101,12 +86,24 @@ class Engine:
         if self._aborts:
             await asyncio.wait(self._aborts)
 
+    def _receive(self, generation: Generation, version: int, body: bytes, whole: bool) -> None:
+        reply = self.dialect.parse(body, self._width)
+        if not self.dialect._checks_replies:
+            check_reply(reply, self._width)
+        # Its tokens may include the end token, so it cannot be continued.
+        if whole and reply.finish_reason is None:
+            raise ReplyError(f"finish_reason is missing after position {len(reply.token_ids)}")
+        if self._version_is_ours:
+            self._require_version(reply, version)
+        self._counters.compact_fallbacks += reply.fell_back
+        generation.add(reply, version)
+
     async def _in_flight(self, request_id: str, timeout: float, call: Awaitable[T]) -> T:
         self._counters.requests += 1
-        deadline = asyncio.timeout(timeout)
+        deadline = asyncio.timeout(None)
         try:
             async with deadline:
-                self._deadlines.add(deadline)
+                self._deadlines.add(deadline, timeout)
                 return await call
         except TimeoutError:
             self._abort_soon(request_id)

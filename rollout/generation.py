@@ -1,5 +1,7 @@
 """One generation in progress. It may take several tries, each continuing from the tokens received so far."""
 
+import itertools
+import os
 import secrets
 from typing import Any
 
@@ -12,6 +14,9 @@ from rollout.replies import LabelSpan, Reply
 from rollout.sampling import Sampling, derive_seed
 from rollout.text import cut_at_stop, decode_after
 
+_PROCESS_TAG = secrets.token_hex(6)
+_request_numbers = itertools.count()
+
 
 def version_of(label: str | int | None) -> int:
     """The version that an engine's label names. Before its first update, an engine has no number: that is 0."""
@@ -21,11 +26,11 @@ def version_of(label: str | int | None) -> int:
 
 def new_request_id() -> str:
     """Of fixed length, because an engine may match the ids to abort by prefix."""
-    return secrets.token_hex(12)
+    return f"{_PROCESS_TAG}{os.getpid():08x}{next(_request_numbers):012x}"
 
 
 class Generation:
-    def __init__(self, prompt_ids: TokenIds, sampling: Sampling, budget: int, seed: int | None) -> None:
+    def __init__(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, budget: int, seed: int | None) -> None:
         self._prompt_ids = prompt_ids
         self._sampling = sampling
         self._budget = budget
@@ -43,9 +48,7 @@ class Generation:
         self._continued = self.count > 0
         if not self._continued:
             self._replies.clear()
-        token_ids = self._prompt_ids.tolist()
-        for reply in self._replies:
-            token_ids += reply.token_ids.tolist()
+        token_ids = self._prompt() + self._sampled()
         # With its first seed again, a continuation would repeat the draws that it began with.
         seed = None if self._seed is None else derive_seed(self._seed, self.count)
         return Request(new_request_id(), token_ids, self._sampling, self._budget - self.count, seed)
@@ -83,8 +86,7 @@ class Generation:
 
     def with_local_text(self, tokenizer: Any) -> Completion:
         assert self.finish_reason
-        prompt = self._prompt_ids.tolist()
-        token_ids = [token_id for reply in self._replies for token_id in reply.token_ids.tolist()]
+        prompt, token_ids = self._prompt(), self._sampled()
         if cut := cut_at_stop(tokenizer, prompt, token_ids, self._sampling.stop):
             # No engine saw a stop string that spans a join, so generation ran on past it.
             count = cut[0] if self._continued else self.count
@@ -96,6 +98,12 @@ class Generation:
     def without_text(self) -> Completion:
         assert self.finish_reason
         return self._completion(self.count, "", self.finish_reason)
+
+    def _prompt(self) -> list[int]:
+        return self._prompt_ids if isinstance(self._prompt_ids, list) else self._prompt_ids.tolist()
+
+    def _sampled(self) -> list[int]:
+        return [token_id for reply in self._replies for token_id in reply.token_ids.tolist()]
 
     def _add_span(self, version: int, end: int) -> None:
         start = self._spans[-1].end if self._spans else 0

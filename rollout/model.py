@@ -4,8 +4,9 @@ import json
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from rollout.errors import InputError, require
@@ -43,6 +44,9 @@ class Model:
         if not isinstance(width, int):
             raise InputError(f"config.json of model {name!r} has no vocab_size: is it a language model?")
         self.width = width
+        valid_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=width)]
+        # A struct, because msgspec keeps what it has worked out about one.
+        self._id_list: Any = msgspec.defstruct("IdList", [("ids", list[valid_id])], array_like=True)
         self._tokenizer: Any = None
         self._loading = threading.Lock()
 
@@ -81,6 +85,13 @@ class Model:
             return str(self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template of {self.name} refuses these messages: {error}") from error
+
+    def as_id_list(self, prompt: object) -> list[int] | None:
+        """A copy of `prompt` if it is a list of valid ids. This is much quicker than a trip through an array."""
+        try:
+            return msgspec.convert([prompt], self._id_list).ids or None
+        except msgspec.ValidationError:
+            return None
 
     def checked_ids(self, token_ids: Sequence[int] | TokenIds) -> TokenIds:
         try:

@@ -7,7 +7,7 @@ everything else that the reply says about the same tokens must agree with it.
 import json
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, cast
+from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -43,7 +43,7 @@ class LabelSpan(msgspec.Struct, gc=False):
     end: int
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, gc=False):
     """The tokens of one reply, or of one line of a flushed reply, where `finish_reason` may be None."""
 
     token_ids: TokenIds
@@ -56,8 +56,8 @@ class Reply(NamedTuple):
 
 
 class _Packed(msgspec.Struct, gc=False):
-    token_ids: bytearray
-    logprobs: bytearray
+    token_ids: bytes
+    logprobs: bytes
 
 
 class _Pair(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
@@ -78,7 +78,7 @@ class _Choice(msgspec.Struct, Generic[PackedT, PairsT, IdsT, ContentT], gc=False
     finish_reason: Literal["stop", "length", "abort"] | None = None
     stop_reason: str | int | None = None
     text: str | None = None
-    weight_versions: list[LabelSpan] | None = None
+    weight_versions: tuple[LabelSpan, ...] | None = None
     packed_logprobs: PackedT | UnsetType = UNSET
     compact_logprobs: PairsT | UnsetType = UNSET
     token_ids: IdsT | None = None
@@ -96,7 +96,7 @@ _logprob_of = attrgetter("logprob")
 _token_id_of = attrgetter("token_id")
 
 
-class _Form(NamedTuple):
+class _Form(msgspec.Struct, gc=False):
     field: str
     token_ids: TokenIds
     logprobs: Logprobs
@@ -195,8 +195,8 @@ def _decode_without_malformed_compact(body: bytes, faults: dict[str, str]) -> _T
 def _read_packed(packed: _Packed, width: int) -> _Form:
     if len(packed.token_ids) % 4 or len(packed.logprobs) % 4:
         raise ReplyError("packed_logprobs does not hold a whole number of 4-byte values")
-    ids = checked_ids(np.frombuffer(packed.token_ids, "<i4"), width, "packed_logprobs.token_ids")
-    logprobs = checked_logprobs(np.frombuffer(packed.logprobs, "<f4"), "packed_logprobs.logprobs")
+    ids = checked_ids(np.frombuffer(packed.token_ids, "<i4").astype(np.int32), width, "packed_logprobs.token_ids")
+    logprobs = checked_logprobs(np.frombuffer(packed.logprobs, "<f4").astype(np.float32), "packed_logprobs.logprobs")
     require_same_length(ids, logprobs, "packed_logprobs.token_ids and packed_logprobs.logprobs")
     return _Form("packed_logprobs", ids, logprobs)
 

@@ -24,8 +24,9 @@ def read_logprobs(values: Iterable[float], count: int, field: str) -> Logprobs:
 
 def checked_ids(ids: TokenIds, width: int, field: str) -> TokenIds:
     # As unsigned numbers, negative ids are huge, so one comparison covers both ends.
-    if len(ids) and ids.view(np.uint32).max() >= width:
-        position = int(np.argmax(ids.view(np.uint32) >= width))
+    unsigned = ids.view(np.uint32)
+    if len(ids) and unsigned.item(unsigned.argmax()) >= width:
+        position = int(np.argmax(unsigned >= width))
         hint = (
             "vLLM sends such placeholders when --async-scheduling meets speculative decoding: turn one off"
             if ids[position] < 0
@@ -38,8 +39,9 @@ def checked_ids(ids: TokenIds, width: int, field: str) -> TokenIds:
 
 
 def checked_logprobs(logprobs: NDArray[np.floating], field: str) -> Logprobs:
-    # NaN survives min and max, and fails both comparisons.
-    if len(logprobs) and not (logprobs.max() <= 0 and logprobs.min() > LOGPROB_SENTINEL):
+    # argmax finds a NaN first, and costs a fraction of max on short arrays.
+    item = logprobs.item
+    if len(logprobs) and not (item(logprobs.argmax()) <= 0 and item(logprobs.argmin()) > LOGPROB_SENTINEL):
         position = int(np.argmin((logprobs <= 0) & (logprobs > LOGPROB_SENTINEL)))
         raise ReplyError(f"{field}[{position}] has logprob {logprobs[position]}, which is not a probability")
     return logprobs.astype(np.float32, copy=False)
@@ -54,6 +56,8 @@ def require_same_length(first: NDArray[np.generic], second: NDArray[np.generic],
 
 
 def require_same(first: TokenIds | Logprobs, second: TokenIds | Logprobs, fields: str, tolerance: float = 0) -> None:
+    if first is second:
+        return
     require_same_length(first, second, fields)
     differs = np.abs(first - second) > tolerance
     if differs.any():

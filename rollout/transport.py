@@ -1,10 +1,12 @@
 """HTTP to the engines, with explicit pools and deadlines. Transport faults leave here as our own errors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from rollout.errors import EngineError, RefusedError, ReplyError, RolloutError, require
 from rollout.fleet import Endpoint
@@ -77,11 +79,11 @@ class Link:
         """Posts `body`, and gives `receive` the reply: whole, or line by line if it is flushed."""
         try:
             async with self._pools.generation.post(
-                self.url + route, data=body, headers=self._headers, allow_redirects=False
+                _parsed_url(self.url + route), data=body, headers=self._headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
                     raise _status_error(route, response.status, await response.read())
-                if response.content_type == "application/x-ndjson":
+                if response.headers.get("Content-Type", "").startswith("application/x-ndjson"):
                     await _read_lines(response.content, receive)
                 else:
                     receive(await response.read(), True)
@@ -124,23 +126,30 @@ class Link:
             raise _transport_error(route, error) from error
 
 
+@functools.lru_cache(maxsize=4096)
+def _parsed_url(url: str) -> URL:
+    return URL(url)
+
+
 def _headers(key: str | None) -> dict[str, str]:
     return {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
 
 
 async def _read_lines(content: aiohttp.StreamReader, receive: Receiver) -> None:
     # aiohttp's own line reader caps the length of a line.
-    unfinished: list[bytes] = []
-    async for data in content.iter_any():
+    unfinished = bytearray()
+    while data := await content.readany():
         start = 0
-        while (end := data.find(b"\n", start)) >= 0:
-            if line := b"".join([*unfinished, data[start:end]]).strip():
+        while end := data.find(b"\n", start) + 1:
+            line = data[start:end]
+            if unfinished:
+                line, unfinished = bytes(unfinished + line), bytearray()
+            if not line.isspace():
                 receive(line, False)
-            unfinished.clear()
-            start = end + 1
-        unfinished.append(data[start:])
-    if line := b"".join(unfinished).strip():
-        receive(line, False)
+            start = end
+        unfinished += data[start:]
+    if unfinished.strip():
+        receive(bytes(unfinished), False)
 
 
 def _decode(route: str, status: int, body: bytes, reply_type: type[T]) -> T:

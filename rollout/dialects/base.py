@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal, NamedTuple, Self
 
+import msgspec
+
 from rollout.errors import RefusedError
 from rollout.records import Scores
 from rollout.replies import Reply
@@ -18,7 +20,7 @@ class Preferences(NamedTuple):
     flush_tokens: int | None
 
 
-class Request(NamedTuple):
+class Request(msgspec.Struct, frozen=True, gc=False):
     """One try. `max_tokens` and `seed` stand in for those of `sampling`, since a try may continue another."""
 
     id: str
