@@ -5,6 +5,7 @@ The model is a one-layer random Llama with a real tokenizer, so that the server'
 
 import argparse
 import asyncio
+import re
 import tempfile
 import time
 from collections import defaultdict
@@ -21,15 +22,18 @@ from engine_launcher.process import free_port
 from rollout.model import load_tokenizer
 
 PROMPT = list(range(1000, 1032))
+FLUSH_TOKENS = 512
 BASELINE = "stock, logprobs 1"
 GENERATE, COMPACT = "/inference/v1/generate", "/inference/v1/rollout"
 
 
 def cases(tokens: int) -> dict[str, tuple[str, dict[str, Any]]]:
     sampling = {"max_tokens": tokens, "ignore_eos": True}
+    # As the client does by default.
+    plugin = {"output_mode": "text", "flush_tokens": FLUSH_TOKENS if tokens > FLUSH_TOKENS else None}
 
-    def body(logprobs: int, **fields: Any) -> dict[str, Any]:
-        return {"token_ids": PROMPT, "sampling_params": {**sampling, "logprobs": logprobs}, **fields}
+    def body(logprobs: int, extra: dict[str, Any] | None = None, **fields: Any) -> dict[str, Any]:
+        return {"token_ids": PROMPT, "sampling_params": {**sampling, "logprobs": logprobs, **(extra or {})}, **fields}
 
     return {
         BASELINE: (GENERATE, body(1)),
@@ -39,9 +43,10 @@ def cases(tokens: int) -> dict[str, tuple[str, dict[str, Any]]]:
             "/v1/completions",
             {"prompt": PROMPT, "logprobs": 0, "return_token_ids": True, **sampling},
         ),
-        "plugin, pairs, text": (COMPACT, body(0, output_mode="text")),
-        "plugin, packed, text": (COMPACT, body(0, output_mode="text", encoding="packed")),
-        "plugin, packed, text, flushed": (COMPACT, body(0, output_mode="text", encoding="packed", flush_tokens=128)),
+        "stock, logprobs 0, detokenize off": (GENERATE, body(0, {"detokenize": False})),
+        "plugin, pairs, text": (COMPACT, body(0, **plugin)),
+        "plugin, packed, text": (COMPACT, body(0, encoding="packed", **plugin)),
+        "plugin, packed, text, stop string": (COMPACT, body(0, {"stop": ["</never>"]}, encoding="packed", **plugin)),
     }
 
 
@@ -59,6 +64,8 @@ async def benchmark(url: str, server: psutil.Process, options: argparse.Namespac
             await post(*case)
         for _ in range(options.rounds):
             for name, case in cases(options.tokens).items():
+                if name != BASELINE and not re.search(options.only, name):
+                    continue
                 cpu, start = sum(server.cpu_times()[:2]), time.perf_counter()
                 sizes[name] = sum(await asyncio.gather(*(post(*case) for _ in range(options.requests)))) / tokens
                 rates[name].append(tokens / (time.perf_counter() - start))
@@ -82,6 +89,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a pattern for the rows to run beside the baseline")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = load_tokenizer(MODEL)

@@ -134,6 +134,13 @@ class Client:
         seed = sampling.seed if self._send_seeds else None
         generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed)
         await self._router.finish(generation)
+        if generation.was_cut_short:
+            self.counters.cut_short += 1
+            if self.counters.cut_short == 1:
+                log.warning(
+                    "An engine ended a reply at %d tokens, before max_tokens: it has a limit of its own",
+                    generation.count,
+                )
         if self._preferences.engine_text and (completion := generation.with_engine_text()):
             return completion
         self.counters.local_decodes += 1

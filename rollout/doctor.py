@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar, cast
 import numpy as np
 
 from rollout.client import Client
-from rollout.errors import RolloutError
+from rollout.errors import RefusedError, RolloutError
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling, derive_seed
 from rollout.text import decode_after
@@ -24,6 +24,7 @@ RANDOM_PROMPT_TOKENS = 12
 TOKENS = 24
 QUICK_TOKENS = 6
 TOP_K = 20
+MAX_ADDED_TOKENS = 64
 LOW_TEMPERATURE = 0.5
 GROUP_SIZE = 4
 # With this many unlikely tokens expected, chance gives none in fewer than one run of 10,000.
@@ -51,7 +52,7 @@ class _Sample(NamedTuple):
 
 async def examine(client: Client, *, quick: bool = False, tolerance: float | None = None) -> list[Finding]:
     """Runs every check, or with `quick` those that need only a few tokens and that any training depends on."""
-    doctor = _Doctor(client, QUICK_TOKENS if quick else TOKENS, tolerance)
+    doctor = _Doctor(client, quick, tolerance)
     checks: list[tuple[str, Callable[[], Awaitable[str]], bool]] = [
         ("token ids and logprobs", doctor.tokens_come_back, True),
         ("tokenizer", doctor.tokenizer_matches, True),
@@ -77,10 +78,11 @@ async def examine(client: Client, *, quick: bool = False, tolerance: float | Non
 class _Doctor:
     """Each check returns what it measured, raises `_Failed`, or raises `NotImplementedError` if it cannot apply."""
 
-    def __init__(self, client: Client, tokens: int, tolerance: float | None) -> None:
+    def __init__(self, client: Client, quick: bool, tolerance: float | None) -> None:
         self._client = client
         self._model = client._model
-        self._tokens = tokens
+        self._tokens = QUICK_TOKENS if quick else TOKENS
+        self._top_k = 0 if quick else TOP_K
         self._tolerance = tolerance or max(tolerance_for(e.endpoint.dtype) for e in client._router.engines)
         self._open_prompts = probe_prompt(self._model.width, None)[: 4 * RANDOM_PROMPT_TOKENS].reshape(4, -1)
         self._samples: list[_Sample] = []
@@ -94,7 +96,9 @@ class _Doctor:
 
     async def tokenizer_matches(self) -> str:
         fix = f"so {self._model.name} is not the engine's model: name the one that it serves"
-        text = "\n".join(PROMPTS)
+        # Related models often share all but their added tokens.
+        added = await asyncio.to_thread(lambda: list(self._model.tokenizer.get_added_vocab()))
+        text = "\n".join([*PROMPTS, *added[:MAX_ADDED_TOKENS]])
         ours = (await self._client.encode(text)).tolist()
         theirs = [await engine.dialect.tokenize(text) for engine in self._client._router.engines]
         if any(ids not in (None, ours) for ids in theirs):
@@ -121,6 +125,7 @@ class _Doctor:
         return f"mean difference {gap:.1e} over {len(self._samples)} prompts"
 
     async def logprobs_include_temperature(self) -> str:
+        self._require_alternatives()
         samples = await self._sample([sample.prompt for sample in self._require_samples()], LOW_TEMPERATURE, 8)
         scores = await self._score(samples)
         reported = np.concatenate([sample.completion.logprobs for sample in samples])
@@ -145,8 +150,7 @@ class _Doctor:
 
     async def nothing_is_truncated(self) -> str:
         fix = "start vLLM with --generation-config vllm, and remove any proxy or setting that overrides requests"
-        if not self._scores:
-            raise NotImplementedError("it needs the rescoring")
+        self._require_alternatives()
         shortest = min(len(sample.completion.token_ids) for sample in self._samples)
         if shortest < self._tokens:
             raise _Failed(f"a reply ended after {shortest} of the {self._tokens} tokens that were asked for: {fix}")
@@ -164,12 +168,14 @@ class _Doctor:
             seen = int((logprobs < np.where(kept, top, 0).min(1))[rows].sum())
             if expected > CONCLUSIVE_COUNT and not seen:
                 raise _Failed(f"none of about {expected:.0f} expected unlikely tokens came, as under {rule}: {fix}")
-        return f"no sign of top-k, top-p or a length limit in {len(logprobs)} tokens"
+        return f"no sign of top-k or top-p in {len(logprobs)} tokens, or of a length limit below {self._tokens}"
 
     async def samples_differ(self) -> str:
         self._require_samples()
         samples = await self._sample([self._open_prompts[0]] * GROUP_SIZE, 1.0, 8)
         distinct = len({sample.completion.token_ids.tobytes() for sample in samples})
+        if distinct == 1 and (GROUP_SIZE - 1) * samples[0].completion.logprobs.sum() > -CONCLUSIVE_COUNT:
+            raise NotImplementedError("the model is so certain that identical samples are likely")
         if distinct == 1:
             raise _Failed(
                 f"{GROUP_SIZE} samples of an open prompt are identical: the engine is greedy, or ignores seeds and "
@@ -209,7 +215,18 @@ class _Doctor:
     async def _score(self, samples: Sequence[_Sample]) -> list[Scores]:
         if not self._client.can_score:
             raise NotImplementedError("the engine cannot score tokens")
-        top_k = 0 if self._tokens == QUICK_TOKENS else TOP_K
+        try:
+            return await self._score_with(samples, self._top_k)
+        except RefusedError:
+            # A server may limit alternatives, and still score.
+            self._top_k = 0
+            return await self._score_with(samples, 0)
+
+    def _require_alternatives(self) -> None:
+        if not (self._scores and self._top_k):
+            raise NotImplementedError(f"it needs scores with {TOP_K} alternatives: for vLLM, --max-logprobs {TOP_K}")
+
+    async def _score_with(self, samples: Sequence[_Sample], top_k: int) -> list[Scores]:
         return await _all(
             [
                 self._client.score(np.concatenate([prompt, out.token_ids]), start=len(prompt), top_k=top_k)

@@ -32,6 +32,8 @@ class Counters:
     compact_fallbacks: int = 0
     # Completions whose text was decoded here.
     local_decodes: int = 0
+    # Completions that an engine ended for their length before max_tokens.
+    cut_short: int = 0
 
 
 class Engine:
@@ -63,7 +65,7 @@ class Engine:
         try:
             await self._in_flight(request.id, timeout, self._link.generate(self.dialect.route, body, receive))
         finally:
-            generation.end_try()
+            generation.end_try(self.dialect.longest_prompt)
         if not generation.try_ended:
             raise ReplyError(f"the reply ends at position {generation.count} without a finish_reason")
 

@@ -12,7 +12,7 @@ from rollout.errors import ReplyError
 from rollout.records import Completion, FinishReason, TokenIds, VersionSpan
 from rollout.replies import LabelSpan, Reply
 from rollout.sampling import Sampling, derive_seed
-from rollout.text import cut_at_stop, decode_after
+from rollout.text import before_stop, cut_at_stop, decode_after
 
 _PROCESS_TAG = secrets.token_hex(6)
 _request_numbers = itertools.count()
@@ -43,6 +43,13 @@ class Generation:
         self.try_ended = False
         self.finish_reason: FinishReason | None = None
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether an engine ended it for its length, though it had room left."""
+        return (
+            self.finish_reason == "length" and self._replies[-1].finish_reason == "length" and self.count < self._budget
+        )
+
     def next_request(self) -> Request:
         self.try_ended = False
         self._continued = self.count > 0
@@ -70,9 +77,10 @@ class Generation:
         if reply.finish_reason in ("stop", "length"):
             self.finish_reason = reply.finish_reason
 
-    def end_try(self) -> None:
-        """An interrupted try that used up the budget leaves nothing to ask for."""
-        if self.finish_reason is None and self.count == self._budget:
+    def end_try(self, longest_prompt: int | None) -> None:
+        """An interrupted try that used up the budget, or what an engine takes as a prompt, cannot be continued."""
+        too_long = self.count and longest_prompt and len(self._prompt_ids) + self.count > longest_prompt
+        if self.finish_reason is None and (too_long or self.count == self._budget):
             self.finish_reason = "length"
             self._continued = True
 
@@ -82,7 +90,11 @@ class Generation:
         if self._continued or len(texts) < len(self._replies):
             return None
         assert self.finish_reason
-        return self._completion(self.count, "".join(texts), self.finish_reason)
+        text, matched = "".join(texts), self._replies[-1].stop_reason
+        # When one token completes several stop strings, engines differ in which they pick.
+        if len(self._sampling.stop) > 1 and matched in self._sampling.stop:
+            text = before_stop(text + str(matched), self._sampling.stop)
+        return self._completion(self.count, text, self.finish_reason)
 
     def with_local_text(self, tokenizer: Any) -> Completion:
         assert self.finish_reason

@@ -1,11 +1,12 @@
 """The one rule for a reply's text: sampled ids, without special tokens, the end token or the stop string."""
 
 import bisect
+import os
 from collections.abc import Sequence
 from typing import Any
 
 # Enough of the prompt for a tokenizer to see that the reply's first token is not the start of a text.
-CONTEXT_TOKENS = 8
+CONTEXT_TOKENS = 12
 
 
 def decode_after(tokenizer: Any, context: Sequence[int], token_ids: Sequence[int]) -> str:
@@ -15,13 +16,22 @@ def decode_after(tokenizer: Any, context: Sequence[int], token_ids: Sequence[int
         return str(tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     tail = context[-CONTEXT_TOKENS:]
-    before, whole = decode(tail), decode([*tail, *token_ids])
-    return whole[len(before) :] if whole.startswith(before) else decode(token_ids)
+    # Half a character at the start would make a byte-fallback tokenizer spoil all the bytes that follow it.
+    while (before := decode(tail)).startswith("\ufffd"):
+        tail = tail[1:]
+    whole = decode([*tail, *token_ids])
+    return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 - characters are meant
 
 
 def find_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:
-    """The position of the earliest stop string in `text`, and that string."""
-    return min(((text.find(stop), stop) for stop in stops if stop in text), default=None)
+    """The position of the stop string that ends first in `text`, and that string. Ties go to the first listed."""
+    found = ((text.find(stop), stop) for stop in stops if stop in text)
+    return min(found, key=lambda match: match[0] + len(match[1]), default=None)
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    found = find_stop(text, stops)
+    return text[: found[0]] if found else text
 
 
 def cut_at_stop(
@@ -36,4 +46,4 @@ def cut_at_stop(
         return None
     count = bisect.bisect_left(range(len(token_ids)), True, key=completes_stop)
     text = decode_after(tokenizer, prompt, token_ids[:count])
-    return count, text[: min(text.find(stop) for stop in stops if stop in text)]
+    return count, before_stop(text, stops)

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from engine_launcher.conformance.models import CONTEXT, END, WIDTH, Reference, build_model, build_tokenizer
 from rollout import BlockingClient, Client, Completion, RolloutError, Sampling
 from rollout.blocking import examine_blocking
-from rollout.dialects import Dialect, RefusedError, Request
+from rollout.dialects import Dialect, Request
 
 PROMPT = list(range(40, 60))
 # Some engines refuse prompts that come nearer to the end of the context.
@@ -92,6 +92,12 @@ class EngineConformance:
             assert (out.token_ids.tolist(), len(out.logprobs), out.finish_reason) == (ids, len(ids), "stop")
             assert out.text == build_tokenizer().decode(ids[:-1], skip_special_tokens=True)[:-1]
 
+            # Of two strings that one token completes, the one that ends first counts.
+            longer = build_tokenizer().decode(ids[-1])
+            if longer not in out.text + stop[0]:
+                both = client.generate(prompt, Sampling(max_tokens=max_tokens, temperature=0, stop=(longer, stop)))
+                assert (both.token_ids.tolist(), both.text) == (ids, out.text)
+
             out = client.generate(prompt, Sampling(max_tokens=max_tokens, temperature=0, stop_token_ids=(ids[-1],)))
             assert (out.token_ids.tolist(), out.finish_reason) == (ids, "stop")
             self.assert_text(out, ids[:-1])
@@ -141,10 +147,7 @@ class EngineConformance:
                 for delay in np.geomspace(0.02, 2, 12):
                     call = asyncio.create_task(client.generate(PROMPT, sampling))
                     await asyncio.sleep(delay)
-                    try:
-                        await dialect.abort(requests[-1].id)
-                    except RefusedError as error:
-                        pytest.skip(f"the server has no abort route: {error}")
+                    await dialect.abort(requests[-1].id)
                     out = await call
                     if len(requests[-1].token_ids) > len(PROMPT):
                         return out

@@ -1,6 +1,6 @@
 """The model's forward passes, and the cache of prompts that it has already computed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from engine_launcher.embedded.attention import Attender, BatchCache, PromptCache, PromptPass, cached_attention
 from engine_launcher.embedded.cpu_linear import pack_linear_layers
-from rollout.errors import InputError, require
+from rollout.errors import EngineError, InputError, require
 
 ATTENTION = "rollout_embedded"
 PROMPT_CHUNK_TOKENS = 1024
@@ -36,6 +36,7 @@ class Runner:
         self.batch = BatchCache()
         self.computed_prompt_tokens = 0
         self._dtype = dtype
+        self._loads = 0
         self._cache_tokens = cache_tokens
         # Least recently used first.
         self._prompts: list[ComputedPrompt] = []
@@ -87,20 +88,23 @@ class Runner:
         self._remember(computed)
         return computed
 
-    def score(self, token_ids: Sequence[int], top_k: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each later token's logprob, and the ids and logprobs of the best `top_k`. Logits exist a chunk at a time."""
+    def score(self, token_ids: Sequence[int], top_k: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For a chunk at a time: each later token's logprob, and the ids and logprobs of the best `top_k`."""
         ids = torch.tensor(token_ids, device=self.device)
-        count = len(ids) - 1
-        logprobs, top_logprobs = torch.empty(count), torch.empty(count, top_k)
-        top_ids = torch.empty(count, top_k, dtype=torch.int32)
         cache: PromptCache = {}
-        for positions in torch.arange(count, device=self.device).split(SCORE_CHUNK_TOKENS):
-            logits = self._forward(ids[positions][None], positions[None], PromptPass(cache, positions), len(positions))
-            distributions, rows = logits[0].float().log_softmax(-1), positions.cpu()
-            logprobs[rows] = distributions.gather(1, ids[positions + 1, None])[:, 0].cpu()
-            best = distributions.topk(top_k)
-            top_ids[rows], top_logprobs[rows] = best.indices.int().cpu(), best.values.cpu()
-        return logprobs, top_ids, top_logprobs
+        loads = self._loads
+        for positions in torch.arange(len(ids) - 1, device=self.device).split(SCORE_CHUNK_TOKENS):
+            if self._loads != loads:
+                raise EngineError("the weights changed during scoring")
+            yield self._score_chunk(ids, positions, cache, top_k)
+
+    def _score_chunk(
+        self, ids: Tensor, positions: Tensor, cache: PromptCache, top_k: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self._forward(ids[positions][None], positions[None], PromptPass(cache, positions), len(positions))
+        distributions = logits[0].float().log_softmax(-1)
+        best = distributions.topk(top_k)
+        return distributions.gather(1, ids[positions + 1, None])[:, 0].cpu(), best.indices.cpu(), best.values.cpu()
 
     def step(self, token_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
         """The next logits of each running request, given its newest token and that token's position."""
@@ -147,6 +151,7 @@ class Runner:
     def _install(self, model: Any) -> None:
         # The old model leaves the device before the new one arrives.
         self._model = model
+        self._loads += 1
         model.to(self.device)
         if self.device.type == "cpu":
             pack_linear_layers(model)

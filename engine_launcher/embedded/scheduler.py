@@ -47,14 +47,16 @@ class Scheduler:
 
     def run_forever(self) -> None:
         while True:
-            while not self._calls.empty() or not self.has_work:
+            # Only the calls that are here now, or a stream of them would leave no turn for generation.
+            for _ in range(self._calls.qsize() if self.has_work else 1):
                 function, future = self._calls.get()
                 if future.set_running_or_notify_cancel():
                     try:
                         future.set_result(function())
                     except Exception as error:
                         future.set_exception(error)
-            self.step()
+            if self.has_work:
+                self.step()
 
     @property
     def has_work(self) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
+import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
@@ -126,8 +127,13 @@ class Server:
         body = await _read(request, ScoreRequest)
         self._require_usable(body.token_ids, new_tokens=0)
         require(body.top_k <= self._scheduler.runner.width, "top_k is larger than the vocabulary")
-        scores = await self._call(lambda: self._scheduler.runner.score(body.token_ids, body.top_k))
-        return web.Response(body=encode_scores(*scores), content_type="application/json")
+        scoring, chunks = self._scheduler.runner.score(body.token_ids, body.top_k), []
+        # A call for each chunk, so that generation, a pause or a disconnect can come between them.
+        while chunk := await self._call(lambda: next(scoring, None)):
+            chunks.append(chunk)
+        return web.Response(
+            body=encode_scores(*map(torch.cat, zip(*chunks, strict=True))), content_type="application/json"
+        )
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = await _read(request, _Tokenize)

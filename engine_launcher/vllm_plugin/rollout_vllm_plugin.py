@@ -5,6 +5,7 @@ the rendering of the reply is replaced.
 """
 
 import copy
+import os
 import sys
 from array import array
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -21,7 +22,7 @@ from vllm.entrypoints.serve.utils.api_utils import load_aware_call, validate_jso
 ROUTE = "/inference/v1/rollout"
 OFFER = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush"]}
 # Enough earlier tokens for a tokenizer to see that a token is not the start of a text.
-CONTEXT_TOKENS = 8
+CONTEXT_TOKENS = 12
 
 
 class CompactRequest(GenerateRequest):
@@ -88,8 +89,11 @@ class Reply:
         earlier = self._ids[max(0, self._decoded - CONTEXT_TOKENS) : self._decoded]
         context = [*self._request.token_ids[-CONTEXT_TOKENS:], *earlier][-CONTEXT_TOKENS:]
         new = self._ids[self._decoded : end].tolist()
-        before, whole = self._decode(context), self._decode(context + new)
-        text = whole[len(before) :] if whole.startswith(before) else self._decode(new)
+        # Half a character at the start would make a byte-fallback tokenizer spoil all the bytes that follow it.
+        while (before := self._decode(context)).startswith("\ufffd"):
+            del context[0]
+        whole = self._decode(context + new)
+        text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 - characters are meant
         # Half a character: this text goes out with a later line.
         if finish_reason is None and text.endswith("\ufffd"):
             return ""
@@ -97,7 +101,7 @@ class Reply:
         return text
 
     def _decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 def _little_endian(values: "array[Any]") -> bytes:

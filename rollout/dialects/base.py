@@ -38,6 +38,8 @@ class Dialect(ABC):
     # The model's hub name or folder, for users who do not give one.
     model: str
     context_length: int | None = None
+    # For an engine that refuses prompts which would still fit its context.
+    longest_prompt: int | None = None
     # What the engine called its weights when the dialect was opened.
     version_label: str | None = None
     # Unless this is set, the client checks every id and logprob that `parse` returns.

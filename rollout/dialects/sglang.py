@@ -24,6 +24,7 @@ class _ModelInfo(msgspec.Struct):
 
 class _ServerInfo(msgspec.Struct):
     device: str | None = None
+    max_req_input_len: int | None = None
 
 
 class _Entry(msgspec.Struct, array_like=True, gc=False):
@@ -73,9 +74,11 @@ class SglangDialect(Dialect):
     route = "/generate"
     _checks_replies = True
 
-    def __init__(self, link: Link, info: _ModelInfo, context_length: int | None, takes_seeds: bool) -> None:
+    def __init__(self, link: Link, info: _ModelInfo, server: _ServerInfo, context_length: int | None) -> None:
         self._link = link
-        self._takes_seeds = takes_seeds
+        # On a CPU, a seed can kill the server: it needs kernels that may not be installed.
+        self._takes_seeds = server.device != "cpu"
+        self.longest_prompt = server.max_req_input_len
         self.model = info.tokenizer_path or info.model_path
         self.context_length = context_length
         self.version_label = info.weight_version
@@ -86,11 +89,12 @@ class SglangDialect(Dialect):
         if info is None:
             return None
         card, server = await openai.read_model_card(link), await link.get("/server_info", _ServerInfo)
-        # On a CPU, a seed can kill the server: it needs kernels that may not be installed.
-        return cls(link, info, card.max_model_len if card else None, takes_seeds=not server or server.device != "cpu")
+        return cls(link, info, server or _ServerInfo(), card.max_model_len if card else None)
 
     def encode(self, request: Request) -> bytes:
         sampling = request.sampling
+        if sampling.ignore_eos and sampling.stop_token_ids:
+            raise RefusedError("SGLang ignores stop_token_ids when ignore_eos is set: use only one of them")
         parameters = {
             "n": 1,
             "max_new_tokens": request.max_tokens,
@@ -117,6 +121,9 @@ class SglangDialect(Dialect):
         if finish.status_code:
             kind = RefusedError if finish.status_code == 400 else EngineError
             raise kind(f"the request was aborted with status {finish.status_code}: {finish.message}")
+        # It puts an end token in the place of the broken one.
+        if finish.matched == "NaN happened":
+            raise EngineError("the model's logits are not finite: its weights may have diverged")
         entries, field = meta.output_token_logprobs, "output_token_logprobs"
         ids = read_ids(reply.output_ids, len(reply.output_ids), width, "output_ids")
         named = read_ids(map(attrgetter("token_id"), entries), len(entries), width, field)

@@ -54,6 +54,9 @@ class Launched(EngineConformance):
     async def test_the_route_needs_the_key(self, engines):
         assert (await post(engines, self.route, {}, headers={}))[0] == 401
 
+    def test_the_doctor_skips_nothing(self, client):
+        assert {finding.status for finding in examine_blocking(client)} == {"pass"}
+
     def test_the_doctor_names_a_wrong_tokenizer(self, engines, tmp_path):
         build_model(tmp_path)
         build_tokenizer(corpus="Invent a name for a boat and say why").save_pretrained(tmp_path)

@@ -1,3 +1,5 @@
+import asyncio
+
 import aiohttp
 import pytest
 
@@ -35,6 +37,18 @@ async def test_pairs_are_the_default_encoding(embedded_url):
 async def test_a_request_that_it_cannot_honour_is_a_400(embedded_url, token_ids, parameters, message):
     status, body = await post(embedded_url + ROUTE, {"token_ids": token_ids, "sampling_params": parameters})
     assert status == 400 and message in body["error"]["message"]
+
+
+async def test_generation_goes_on_while_scoring_never_stops(embedded_url):
+    async def score_for_ever():
+        while True:
+            await client.score([5] * CONTEXT)
+
+    async with Client(embedded_url) as client:
+        scorers = [asyncio.create_task(score_for_ever()) for _ in range(4)]
+        out = await client.generate([5], Sampling(max_tokens=20, ignore_eos=True))
+        assert len(out.token_ids) == 20 and all(scorer.cancel() for scorer in scorers)
+        await asyncio.wait(scorers)
 
 
 async def test_the_key_guards_every_route(tiny_model, tmp_path):

@@ -213,6 +213,19 @@ async def test_a_reply_that_never_comes_meets_the_deadline_which_queueing_does_n
     assert len(fake.aborted_ids) == 3
 
 
+async def test_an_engines_own_length_limit_is_reported(fake, client, caplog):
+    fake.script.append(reply([5, 6], "length"))
+    await client.generate(PROMPT, Sampling(max_tokens=3))
+    assert client.counters.cut_short == 1 and "limit of its own" in caplog.text
+
+
+async def test_an_abort_too_near_the_context_to_be_continued_keeps_its_tokens(fake, client):
+    client._router.engines[0].dialect.longest_prompt = 3
+    fake.script.append(reply([5, 6], "abort"))
+    out = await client.generate(PROMPT)
+    assert (out.token_ids.tolist(), out.finish_reason, len(fake.requests)) == ([5, 6], "length", 1)
+
+
 async def test_the_budget_ends_with_the_context(fake, client):
     await client.generate([5] * (CONTEXT - 1))
     assert fake.requests[0]["sampling_params"]["max_tokens"] == 1

@@ -42,6 +42,7 @@ def test_recorded_sglang_replies(name):
         (lambda meta: meta.pop("output_token_logprobs"), ReplyError, "unequal lengths"),
         (lambda meta: meta.update(finish_reason={"type": "abort", "status_code": 400}), RefusedError, "400"),
         (lambda meta: meta.update(finish_reason={"type": "abort", "status_code": 503}), EngineError, "503"),
+        (lambda meta: meta.update(finish_reason={"type": "stop", "matched": "NaN happened"}), EngineError, "finite"),
     ],
 )
 def test_faults_in_an_sglang_reply(change, error, message):

@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from engine_launcher.conformance.models import CHATML, Reference, build_model
+from engine_launcher.conformance.models import CHATML, Reference, build_model, build_tokenizer
 from rollout import Client, Limits
 from rollout.doctor import examine
 
@@ -81,6 +81,18 @@ async def test_top_k_that_logprobs_do_not_show(failures, tiny_model):
 
 async def test_one_seed_for_all(failures):
     assert "group diversity" in await failures({"seed": 42})
+
+
+async def test_identical_samples_of_a_certain_model_are_no_failure(fake, client):
+    fake.logprob = -0.01
+    assert ("group diversity", "skip") in [finding[:2] for finding in await examine(client, quick=True)]
+
+
+async def test_other_added_tokens(failures, tmp_path):
+    tokenizer = build_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained(build_model(tmp_path))
+    assert list(await failures(model=tmp_path, tokenize=True)) == ["tokenizer"]
 
 
 async def test_a_template_that_rewrites_history(failures, tmp_path):
