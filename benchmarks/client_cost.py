@@ -140,7 +140,7 @@ async def benchmark(url: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="a folder that SkyRL and httpx are installed in")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     sys.path.append(options.peers)
     context = multiprocessing.get_context("spawn")

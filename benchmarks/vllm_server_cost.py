@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--python", required=True, help="the interpreter that has vLLM")
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="a pattern for the rows to run beside the baseline")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,8 @@ import os
 import sys
 from array import array
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import msgspec
@@ -39,6 +41,8 @@ class Reply:
         self._request = request
         self._tokenizer = tokenizer
         self._ids = array("i")
+        # These run ahead of `_ids` when they come straight from the engine core.
+        self._scored_ids = array("i")
         self._logprobs = array("f")
         self._text = ""
         self._decoded = 0
@@ -46,13 +50,22 @@ class Reply:
     def add(self, output: Any) -> None:
         if output.finish_reason == "error":
             raise RuntimeError("vLLM ended the request with an internal error")
-        if output.token_ids:
-            if output.logprobs is None or list(output.logprobs.token_ids) != list(output.token_ids):
-                raise RuntimeError("vLLM's logprobs are not those of the tokens that it sampled")
-            self._ids.extend(output.token_ids)
+        if output.logprobs:
+            self._scored_ids.extend(output.logprobs.token_ids)
             self._logprobs.extend(output.logprobs.logprobs)
-            self.unsent += len(output.token_ids)
+        start = len(self._ids)
+        self._ids.extend(output.token_ids)
+        if self._scored_ids[start : len(self._ids)] != self._ids[start:]:
+            raise RuntimeError("vLLM's logprobs are not those of the tokens that it sampled")
+        self.unsent += len(output.token_ids)
         self._text += output.text
+
+    def take_logprobs(self, step: Any) -> None:
+        """Takes one step's ids and logprobs from the engine core. The sampled token is in the first column."""
+        token_ids, logprobs = step[0], step[1]
+        for row in range(len(token_ids)):
+            self._scored_ids.append(token_ids.item(row, 0))
+            self._logprobs.append(logprobs.item(row, 0))
 
     def partial_line(self, version: str) -> bytes:
         return self._render(None, None, [{"version": version, "start": 0, "end": self.unsent}])
@@ -68,7 +81,7 @@ class Reply:
 
     def _render(self, finish_reason: str | None, stop_reason: str | int | None, spans: list[Any]) -> bytes:
         start = len(self._ids) - self.unsent
-        ids, logprobs = self._ids[start:], self._logprobs[start:]
+        ids, logprobs = self._ids[start:], self._logprobs[start : len(self._ids)]
         text = self._decode_new_text(finish_reason) if self._tokenizer else self._text
         choice: dict[str, Any] = {
             "index": 0,
@@ -104,6 +117,29 @@ class Reply:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
+_current_reply: ContextVar[Reply | None] = ContextVar("rollout_reply", default=None)
+
+
+def _divert_logprobs(processor: Any) -> None:
+    """Sends the logprobs of our requests to their `Reply`, past the objects and the decode that vLLM spends on each.
+
+    This reaches into vLLM. Where a release is built otherwise, logprobs simply arrive with the outputs.
+    """
+    add_request = getattr(processor, "add_request", None)
+    if add_request is None:
+        return
+
+    def add_and_divert(request: Any, *arguments: Any, **options: Any) -> Any:
+        result = add_request(request, *arguments, **options)
+        if reply := _current_reply.get():
+            with suppress(AttributeError, KeyError):
+                logprobs = processor.request_states[request.request_id].logprobs_processor
+                logprobs._update_sample_logprobs = reply.take_logprobs
+        return result
+
+    processor.add_request = add_and_divert
+
+
 def _little_endian(values: "array[Any]") -> bytes:
     if sys.byteorder == "big":
         values.byteswap()
@@ -118,12 +154,9 @@ def _unsupported(request: CompactRequest) -> str | None:
 
 
 def _take_over_text(request: CompactRequest) -> bool:
-    """vLLM decodes every token twice. That is needed only for stop strings and for unusual text options."""
+    """vLLM decodes token by token. That is needed only for stop strings and for unusual text options."""
     parameters = request.sampling_params
     if parameters.stop or parameters.include_stop_str_in_output or not parameters.skip_special_tokens:
-        # Newer releases can skip the second decode.
-        if hasattr(parameters, "_detokenize_logprobs"):
-            parameters._detokenize_logprobs = False
         return False
     parameters.detokenize = False
     return bool(request.output_mode == "text")
@@ -173,7 +206,11 @@ async def generate(request: CompactRequest, raw_request: Request) -> Response:
     if isinstance(results, ErrorResponse):
         return _error(results)
     # Awaited before the reply starts, so that a request that vLLM refuses gets its status code.
-    first = await anext(results)
+    marker = _current_reply.set(reply)
+    try:
+        first = await anext(results)
+    finally:
+        _current_reply.reset(marker)
     if request.flush_tokens and not first.finished:
         lines = _flushed_lines(reply, first, results, handler.engine_client, version, request.flush_tokens)
         return StreamingResponse(lines, media_type="application/x-ndjson")
@@ -204,6 +241,7 @@ class Plugin:
         async def unrendered_when_awaited(request: Any, results: Any, *_: Any, **__: Any) -> Any:
             return results
 
+        _divert_logprobs(getattr(engine_client, "output_processor", None))
         handler = state.rollout_handler = copy.copy(state.serving_tokens)
         handler.serve_tokens_stream_generator = unrendered
         handler.serve_tokens_full_generator = unrendered_when_awaited

@@ -131,6 +131,17 @@ class TestEmbedded(Compact):
 class TestVllmPlugin(Compact):
     kind = "vllm"
 
+    async def test_it_and_the_stock_route_share_a_batch_undisturbed(self, engines, model):
+        body = {"token_ids": [50], "sampling_params": {"max_tokens": 100, "ignore_eos": True, "logprobs": 5}}
+        async with Client(engines) as client:
+            out, (_, stock) = await asyncio.gather(
+                client.generate([60], Sampling(max_tokens=100, ignore_eos=True)),
+                post(engines, "/inference/v1/generate", body),
+            )
+        np.testing.assert_allclose(out.logprobs, Reference(model).of_reply([60], out.token_ids), atol=1e-3)
+        entries = json.loads(stock)["choices"][0]["logprobs"]["content"]
+        assert [len(entry["top_logprobs"]) >= 5 for entry in entries] == [True] * 100
+
 
 @pytest.mark.vllm
 class TestVllmStock(WithSeedsAndMetrics):
