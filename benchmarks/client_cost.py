@@ -26,6 +26,7 @@ from rollout.model import load_tokenizer
 
 PROMPT = list(range(1000, 1128))
 REQUESTS, TOKENS, SHORT = 256, 2048, 32
+SHORT_REPEATS = 6
 TARGETS = {"packed": "at least 8", "pairs": "at least 4", "stock generate": "at least 3", "stock completions": "none"}
 
 # Takes a number of requests and their length, and returns (ids, logprobs, text) of the first, and all results.
@@ -118,8 +119,10 @@ async def benchmark(url: str, rounds: int) -> None:
         }
         base, short = (REQUESTS, TOKENS), (REQUESTS, SHORT)
         scaled = {"10x the requests": (10 * REQUESTS, TOKENS), "10x the length": (REQUESTS, 10 * TOKENS)}
-        cases = [(name, shape) for shape in (base, short) for name in clients]
-        cases += [(name, shape) for shape in scaled.values() for name in TARGETS]
+        # Figures that are compared are measured close together. Short replies take a moment, so they are repeated.
+        cases = [("plain", base), ("plain", short), ("SkyRL", base)]
+        cases += [(name, shape) for name in TARGETS for shape in (base, *scaled.values())]
+        cases += [(name, short) for name in ("SkyRL", *TARGETS)] * SHORT_REPEATS
         costs = defaultdict(list)
         for _ in range(rounds):
             for name, shape in cases:

@@ -55,9 +55,11 @@ class Generation:
         self._continued = self.count > 0
         if not self._continued:
             self._replies.clear()
-        token_ids = self._prompt() + self._sampled()
+        token_ids = self._prompt() + self._sampled() if self._continued else self._prompt()
         # With its first seed again, a continuation would repeat the draws that it began with.
-        seed = None if self._seed is None else derive_seed(self._seed, self.count)
+        seed = self._seed
+        if seed is not None and (self._continued or not (type(seed) is int and 0 <= seed < 2**63)):
+            seed = derive_seed(seed, self.count)
         return Request(new_request_id(), token_ids, self._sampling, self._budget - self.count, seed)
 
     def add(self, reply: Reply, dispatch_version: int) -> None:

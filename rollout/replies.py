@@ -242,8 +242,8 @@ def _agreed_form(compact_forms: list[_Form], choice: _TypedChoice, width: int) -
             return _Form("token_ids", ids, np.empty(0, np.float32))
         missing = "token_ids" if ids is None else "logprobs.content"
         raise ReplyError(f"{missing} is missing from position 0 on, and there is no valid compact form")
-    first, *others = forms
-    for other in others:
+    first = forms[0]
+    for other in forms[1:]:
         fields = f"{first.field} and {other.field}"
         require_same(first.token_ids, other.token_ids, f"the ids of {fields}")
         require_same(first.logprobs, other.logprobs, f"the logprobs of {fields}", PRINTING_TOLERANCE)

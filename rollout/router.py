@@ -45,8 +45,9 @@ class Router:
         while generation.finish_reason is None:
             count, fault = generation.count, None
             async with self._permits:
-                await self._wait_until_open()
-                engine = min(self._trusted(), key=lambda engine: (failed.count(engine), engine.load))
+                if not self._open.is_set():
+                    await self._wait_until_open()
+                engine = self._choose(failed)
                 try:
                     await engine.run_try(generation, self._limits.request_timeout)
                 except RefusedError as error:
@@ -86,6 +87,12 @@ class Router:
     async def _wait_until_open(self) -> None:
         while not self._open.is_set():
             await self._open.wait()
+
+    def _choose(self, failed: Sequence[Engine]) -> Engine:
+        trusted = self._trusted()
+        if len(trusted) == 1:
+            return trusted[0]
+        return min(trusted, key=lambda engine: (failed.count(engine), engine.load))
 
     def _trusted(self) -> list[Engine]:
         trusted = [engine for engine in self.engines if engine.doubt is None]

@@ -1,5 +1,6 @@
 """HTTP to the engines, with explicit pools and deadlines. Transport faults leave here as our own errors."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +16,9 @@ T = TypeVar("T")
 # Takes a body or a line, and whether that is the whole reply.
 Receiver = Callable[[bytes, bool], None]
 CONTROL_CONNECTIONS = 64
+LARGE_BODY_BYTES = 2**20
+LARGE_READS = 4
+LARGE_READ_SECONDS = 0.25
 # 4xx statuses that describe the moment, not the request.
 PASSING_STATUSES = frozenset({408, 425, 429})
 ABSENT_STATUSES = frozenset({403, 404, 405})
@@ -52,14 +56,27 @@ class Pools:
             ),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=limits.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=2**20,
+            read_bufsize=LARGE_BODY_BYTES // 4,
         )
+        self._large_reads = asyncio.Semaphore(LARGE_READS)
         # Control calls are not retried, so they never risk a socket that the server has closed.
         self.control = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=CONTROL_CONNECTIONS, force_close=True),
             timeout=aiohttp.ClientTimeout(total=limits.control_timeout, sock_connect=limits.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+
+    async def read_large(self, response: aiohttp.ClientResponse) -> bytes:
+        """Large bodies take turns, and wait in the network. Read all at once, they would take gigabytes."""
+        async with self._large_reads:
+            reading = asyncio.ensure_future(response.read())
+            try:
+                # A slow sender loses its turn, and is read without one.
+                await asyncio.wait([reading], timeout=LARGE_READ_SECONDS)
+            except BaseException:
+                reading.cancel()
+                raise
+        return await reading
 
     async def close(self) -> None:
         await self.generation.close()
@@ -85,6 +102,8 @@ class Link:
                     raise _status_error(route, response.status, await response.read())
                 if response.headers.get("Content-Type", "").startswith("application/x-ndjson"):
                     await _read_lines(response.content, receive)
+                elif (response.content_length or 0) > LARGE_BODY_BYTES:
+                    receive(await self._pools.read_large(response), True)
                 else:
                     receive(await response.read(), True)
         except (aiohttp.ClientError, OSError) as error:

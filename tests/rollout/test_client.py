@@ -191,6 +191,21 @@ async def test_a_cut_stream_is_continued_from_its_whole_lines(fake, client, endi
     assert fake.requests[1]["token_ids"] == [*PROMPT, 5, 6]
 
 
+async def test_large_replies_that_stall_do_not_hold_up_others(fake, client):
+    async def stall(request, body):
+        response = web.StreamResponse(headers={"Content-Length": str(2**22)})
+        await response.prepare(request)
+        await hang(request, body)
+
+    fake.script += [*[stall] * 8, reply([5], text="x" * 2**22)]
+    stalled = [asyncio.create_task(client.generate(PROMPT)) for _ in range(8)]
+    await until(lambda: fake.open_requests == 8)
+    assert len((await client.generate(PROMPT)).text) == 2**22
+    for call in stalled:
+        call.cancel()
+    await until(lambda: fake.open_requests == 0)
+
+
 async def test_the_pool_admits_its_stated_number_of_requests(fake, client):
     fake.default = hang
     calls = [asyncio.create_task(client.generate(PROMPT)) for _ in range(300)]
