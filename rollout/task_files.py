@@ -93,7 +93,9 @@ def _read_csv(path: Path) -> Rows:
     first_line = text.lstrip().partition("\n")[0]
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    # Where the header has a space after each separator, that space is no part of any value.
+    spaced = first_line.count(f"{delimiter} ") == first_line.count(delimiter) > 0
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     rows = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip() for name in next(rows, [])]

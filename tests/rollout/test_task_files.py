@@ -22,6 +22,7 @@ CSV = 'question,answer\n"Say ""hi"",\nthen stop\u2028.",007\nZwölf?,12\n'
         ("t.csv", CSV.encode()),
         ("T.CSV", ("\ufeff" + CSV + ",\n\n").encode()),
         ("t.csv", CSV.replace(",a", ";a").replace(",0", ";0").replace(",1", ";1").encode()),
+        ("t.csv", CSV.replace(",a", ", a").replace(",0", ", 0").replace(",1", ", 1").encode()),
         ("t.parquet", pandas.DataFrame(TASKS).to_parquet()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
