@@ -1,24 +1,40 @@
 """The Ray actor that owns one engine replica."""
 
+import contextlib
 import os
+import sys
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import ray
 
+from engine_launcher.janitor import scratch_folder
 from engine_launcher.kinds import command_for
-from engine_launcher.kinds.base import HOST, Replica
+from engine_launcher.kinds.base import Replica
 from engine_launcher.process import ServerProcess, start_server
 from rollout.errors import LaunchError
+
+LOG_CHUNK_BYTES = 2**22
 
 
 class EngineActor:
     def __init__(self) -> None:
         self._server: ServerProcess | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._own_log: Path | None = None
+        self._log_read = 0
 
-    def start(self, replica: Replica, log: Path, port: int | None) -> str:
-        """Starts the engine and returns its URL once it is ready."""
-        spec = replica.spec
+    def whereabouts(self) -> tuple[str, str]:
+        """Its node's id and address."""
+        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+
+    def start(self, replica: Replica, log: Path | None, port: int | None) -> int:
+        """Starts the engine and returns its port once it is ready. Without a `log`, `read_log` hands it over."""
+        if log is None:
+            log = self._own_log = self._cleanup.enter_context(scratch_folder()) / f"engine-{replica.number}.log"
+        spec = msgspec.structs.replace(replica.spec, python=replica.spec.python or sys.executable)
+        replica = replica._replace(spec=spec, environment=replica.environment or dict(os.environ))
         devices = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         environment = {
             **replica.environment,
@@ -28,10 +44,22 @@ class EngineActor:
             "PATH": os.pathsep.join([str(Path(spec.python or "").parent), replica.environment.get("PATH", "")]),
         }
         try:
-            self._server = start_server(partial(command_for, replica), environment, log, spec.start_timeout, port)
+            self._server = start_server(
+                partial(command_for, replica), environment, log, spec.start_timeout, port, replica.host
+            )
         except LaunchError as error:
             raise LaunchError(f"engine {replica.number} ({spec.kind}): {error}") from None
-        return f"http://{HOST}:{self._server.port}"
+        return self._server.port
+
+    def read_log(self) -> bytes:
+        """What is new in the log."""
+        if not (self._own_log and self._own_log.exists()):
+            return b""
+        with self._own_log.open("rb") as log:
+            log.seek(self._log_read)
+            new = log.read(LOG_CHUNK_BYTES)
+        self._log_read += len(new)
+        return new
 
     def exit_report(self) -> str | None:
         return self._server.exit_report() if self._server else None

@@ -4,12 +4,14 @@ import logging
 import os
 import secrets
 import site
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import psutil
+
+from engine_launcher.janitor import cleaned_up
 
 _open_blocks = 0
 _shutdown = ExitStack()
@@ -92,20 +94,10 @@ def _local_cluster(cpus: int | None, gpus: int | None) -> Iterator[None]:
                 runtime_env=worker_environment,
                 logging_level=logging.WARNING,
             )
-        cleanup.enter_context(_start_janitor(home))
+        (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
+        agents = [child.pid for child in psutil.Process(raylet.process.pid).children()]
+        cleanup.enter_context(cleaned_up(home, agents))
         yield
-
-
-def _start_janitor(home: Path) -> subprocess.Popen[bytes]:
-    import psutil
-    import ray
-
-    from engine_launcher import janitor
-
-    (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
-    pids = [str(child.pid) for child in psutil.Process(raylet.process.pid).children()]
-    command = [sys.executable, "-P", janitor.__file__, str(home), *pids]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 @contextmanager

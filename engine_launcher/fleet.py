@@ -1,25 +1,29 @@
 """Launches engines, and stands for them while they run."""
 
-import contextlib
 import os
-import secrets
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from engine_launcher.cluster import ray_cluster
+from engine_launcher.janitor import scratch_folder
 from engine_launcher.kinds import KINDS
-from engine_launcher.kinds.base import Replica
 from engine_launcher.resolve import resolve
 from engine_launcher.spec import EngineSpec
-from engine_launcher.untie import local_folder, tied_names, write_untied
-from engine_launcher.watchdog import GRACE_SECONDS
-from rollout.errors import EngineError, LaunchError
+from engine_launcher.untie import tied_names
+from rollout.errors import EngineError
 from rollout.fleet import Endpoint
 from rollout.model import read_model_config
+from rollout.storage import require_lasting
+
+# These import Ray, which takes a second that checking a config should not.
+if TYPE_CHECKING:
+    from engine_launcher.staging import PathOn, Staging
+    from engine_launcher.supervisor import Supervisor
 
 WATCH_SECONDS = 1.0
 
@@ -27,33 +31,33 @@ WATCH_SECONDS = 1.0
 class LaunchedFleet:
     """Running engines. `spec` says what they run as, with every default decided."""
 
+    can_restart = True
+
     def __init__(
-        self, spec: EngineSpec, actors: Sequence[Any], endpoints: Sequence[Endpoint], ties: dict[str, str]
+        self, spec: EngineSpec, supervisors: Sequence["Supervisor"], staging: "Staging", starting_weights: "PathOn"
     ) -> None:
         self.spec = spec
-        self._actors = actors
-        self._endpoints = endpoints
-        self._ties = ties
+        self._supervisors = supervisors
+        self._staging = staging
+        self._starting_weights = starting_weights
 
     def endpoints(self) -> Sequence[Endpoint]:
-        return self._endpoints
+        return [supervisor.endpoint for supervisor in self._supervisors]
 
     @contextmanager
-    def stage_weights(self, folder: Path) -> Iterator[Sequence[str]]:
-        with _readable_weights(str(folder), self._ties) as path:
-            yield [path] * len(self._endpoints)
+    def stage_weights(self, folder: Path) -> Iterator[Callable[[int], str]]:
+        with self._staging.update(Path(folder)) as path_on:
+            yield lambda index: path_on(self._supervisors[index].node)
+
+    def restart(self, index: int) -> Endpoint:
+        self._supervisors[index].start(self._starting_weights)
+        return self._supervisors[index].endpoint
 
     def watch(self) -> NoReturn:
         """Blocks while every engine runs, and raises when one ends."""
-        import ray
-
         while True:
-            for index, actor in enumerate(self._actors):
-                try:
-                    report = ray.get(actor.exit_report.remote())
-                except ray.exceptions.RayError as error:
-                    report = f"lost its actor: {error}"
-                if report:
+            for index, supervisor in enumerate(self._supervisors):
+                if report := supervisor.exit_report():
                     raise EngineError(f"engine {index} {report}")
             time.sleep(WATCH_SECONDS)
 
@@ -68,80 +72,40 @@ def launch(
 ) -> Iterator[LaunchedFleet]:
     """Runs the engines of `spec` inside the block. They end with it, or with this process, however it ends.
 
-    Logs go to `log_dir`, or to a temporary folder. With `port`, replica i listens on `port + i`.
+    Logs go to `log_dir`, or to a temporary folder. With `port`, replica i listens on `port + i`. Engines on
+    other nodes get a generated key, unless `api_key` is given.
     """
     from engine_launcher import placement
+    from engine_launcher.shipping import Shipper
+    from engine_launcher.staging import Staging
+    from engine_launcher.supervisor import Supervisor
 
     read_model_config(os.fspath(spec.model))
+    logs = Path(log_dir or tempfile.mkdtemp(prefix="rollout-logs-")).resolve()
+    require_lasting(logs)
     with ExitStack() as stack:
         stack.enter_context(ray_cluster())
-        cores = max(1, min(int(placement.total_resources().get("CPU", 1)), os.cpu_count() or 1))
-        spec = resolve(spec, placement.total_resources().get("GPU", 0), cores)
+        cpus = max(resources.get("CPU", 1) for resources in placement.node_resources().values())
+        spec = resolve(spec, placement.total_gpus(), max(1, min(int(cpus), os.cpu_count() or 1)))
         group = stack.enter_context(placement.reserve(spec))
         ties = tied_names(spec.model) if spec.untie_embeddings and KINDS[spec.kind].needs_untied_weights else {}
-        weights = stack.enter_context(_readable_weights(spec.model, ties))
-        logs = Path(log_dir or tempfile.mkdtemp(prefix="rollout-logs-")).resolve()
+        staging = Staging(stack.enter_context(scratch_folder()), stack.enter_context(closing(Shipper())), ties)
+        weights = stack.enter_context(staging.starting_weights(spec.model))
         logs.mkdir(parents=True, exist_ok=True)
-        admin_key = (api_key or secrets.token_hex(16)) if KINDS[spec.kind].needs_admin_key else None
-        replicas = [
-            Replica(spec, index, weights, api_key, admin_key, dict(os.environ)) for index in range(spec.replicas)
+        supervisors = [
+            Supervisor(spec, number, group, logs / f"engine-{number}.log", port and port + number, api_key)
+            for number in range(spec.replicas)
         ]
-        actors, urls = stack.enter_context(_running(replicas, group, logs, port))
-        yield LaunchedFleet(spec, actors, [Endpoint(url, api_key, spec.dtype, admin_key) for url in urls], ties)
+        # Closed after the supervisors, whose closing ends any start that is under way.
+        starts = stack.enter_context(ThreadPoolExecutor(spec.replicas))
+        stack.callback(_close_all, supervisors)
+        # As they come, so that the first failure does not wait for the slowest start.
+        for start in as_completed([starts.submit(supervisor.start, weights) for supervisor in supervisors]):
+            start.result()
+        yield LaunchedFleet(spec, supervisors, staging, weights)
 
 
-@contextmanager
-def _readable_weights(model: str, ties: dict[str, str]) -> Iterator[str]:
-    if not ties:
-        yield model
-        return
-    with tempfile.TemporaryDirectory(prefix="rollout-untied-") as untied:
-        write_untied(local_folder(model), Path(untied), ties)
-        yield untied
-
-
-@contextmanager
-def _running(
-    replicas: Sequence[Replica], group: Any, logs: Path, port: int | None
-) -> Iterator[tuple[list[Any], list[str]]]:
-    import ray
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-    from engine_launcher.actor import EngineActor
-
-    actors, starts = [], []
-    try:
-        for replica in replicas:
-            actor = ray.remote(
-                num_cpus=replica.spec.cpus,
-                num_gpus=replica.spec.gpus,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, replica.number),
-            )(EngineActor).remote()
-            actors.append(actor)
-            log = logs / f"engine-{replica.number}.log"
-            starts.append(actor.start.remote(replica, log, port and port + replica.number))
-        yield actors, _urls_when_ready(starts)
-    finally:
-        # An actor that is still starting its engine is only killed, and the engine's watchdog does the rest.
-        started, _ = ray.wait(starts, num_returns=len(starts), timeout=0) if starts else ([], [])
-        stops = [actor.stop.remote() for actor, start in zip(actors, starts, strict=False) if start in started]
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.get(stops, timeout=2 * GRACE_SECONDS)
-        for actor in actors:
-            ray.kill(actor)
-
-
-def _urls_when_ready(starts: list[Any]) -> list[str]:
-    import ray
-
-    pending = starts
-    try:
-        # One by one, so that the first failure does not wait for the slowest start.
-        while pending:
-            done, pending = ray.wait(pending)
-            ray.get(done)
-    except ray.exceptions.RayTaskError as error:
-        raise LaunchError(str(error.cause)) from None
-    except ray.exceptions.RayError as error:
-        raise LaunchError(f"an engine's actor died while starting: {error}") from None
-    return list(ray.get(starts))
+def _close_all(supervisors: Sequence["Supervisor"]) -> None:
+    with ThreadPoolExecutor(len(supervisors)) as pool:
+        for _ in pool.map(lambda supervisor: supervisor.close(), supervisors):
+            pass

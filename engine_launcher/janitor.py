@@ -1,13 +1,38 @@
 """`python janitor.py FOLDER PID...` waits until standard input closes, then ends the processes and the folder.
 
-When a driver is killed, its local Ray's agents go on for a minute, trying to report that to the dead cluster.
+So they go even if their owner is killed. A dead driver's local Ray agents would otherwise go on for a minute.
 """
 
 import contextlib
+import os
 import shutil
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import psutil
+
+
+@contextlib.contextmanager
+def cleaned_up(folder: Path, pids: Iterable[int] = ()) -> Iterator[None]:
+    command = [sys.executable, "-P", __file__, str(folder), *map(str, pids)]
+    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    # It forks, and only its child stays.
+    janitor.wait()
+    try:
+        yield
+    finally:
+        # Not only the pipe's end: a process forked from this one holds that open.
+        janitor.communicate(b"\n")
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="rollout-"))
+    with cleaned_up(folder):
+        yield folder
 
 
 def main(folder: str, pids: list[str]) -> None:
@@ -16,7 +41,10 @@ def main(folder: str, pids: list[str]) -> None:
         # psutil remembers when a process started, so a reused id is safe.
         with contextlib.suppress(psutil.Error):
             processes.append(psutil.Process(int(pid)))
-    sys.stdin.read()
+    # Ray kills an exiting actor's direct children.
+    if os.fork():
+        return
+    sys.stdin.readline()
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()

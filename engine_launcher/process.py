@@ -24,7 +24,8 @@ LOG_TAIL_BYTES = 64_000
 
 
 class ServerProcess:
-    def __init__(self, command: Command, environment: Mapping[str, str], port: int, log: Path) -> None:
+    def __init__(self, command: Command, environment: Mapping[str, str], host: str, port: int, log: Path) -> None:
+        self._host = host
         self.port = port
         self._log = log
         with log.open("ab") as output:
@@ -75,7 +76,7 @@ class ServerProcess:
         return "\n".join([f"The end of {self._log}:", *causes, *(["..."] if earlier else []), *tail])
 
     def _answers(self) -> bool:
-        connection = http.client.HTTPConnection(HOST, self.port, timeout=5)
+        connection = http.client.HTTPConnection(self._host, self.port, timeout=5)
         try:
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
@@ -96,11 +97,11 @@ class ServerProcess:
         return False
 
 
-def free_port(port: int = 0) -> int:
-    with socket.socket() as probe:
+def free_port(port: int = 0, host: str = HOST) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind((HOST, port))
+            probe.bind((host, port))
         except (OSError, OverflowError) as error:
             raise LaunchError(f"cannot listen on port {port} ({error}): choose another") from None
         return int(probe.getsockname()[1])
@@ -112,12 +113,13 @@ def start_server(
     log: Path,
     timeout: float,
     port: int | None = None,
+    host: str = HOST,
 ) -> ServerProcess:
     """A ready server. Engines also pick ports of their own, so any clash of ports leads to another try."""
     tries_left = PORT_TRIES
     while True:
-        chosen = free_port(port or 0)
-        server = ServerProcess(command_for_port(chosen), environment, chosen, log)
+        chosen = free_port(port or 0, host)
+        server = ServerProcess(command_for_port(chosen), environment, host, chosen, log)
         try:
             server.wait_until_ready(timeout)
         except BaseException as error:

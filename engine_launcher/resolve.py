@@ -13,10 +13,10 @@ from engine_launcher.spec import EngineSpec
 from rollout.errors import InputError, require
 
 
-def resolve(spec: EngineSpec, node_gpus: float, cores: int) -> EngineSpec:
-    """`spec` with every choice made, for a machine that has `node_gpus` and `cores`."""
+def resolve(spec: EngineSpec, total_gpus: float, cores: int) -> EngineSpec:
+    """`spec` with every choice made, for a cluster with `total_gpus`, and nodes with `cores`."""
     python = _find_python(spec.python)
-    gpus = default_gpu_share(node_gpus, spec.replicas) if spec.gpus is None else spec.gpus
+    gpus = default_gpu_share(total_gpus, spec.replicas) if spec.gpus is None else spec.gpus
     kind = spec.kind
     if kind == "auto":
         kind = next((name for name in PREFERRED if gpus and _has_package(python, KINDS[name].package)), PREFERRED[-1])

@@ -9,7 +9,7 @@ from rollout.errors import require, suggest
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 # Flags that would cut the launcher off from its engine, spoil logprobs, or put a secret in the run folder.
 RESERVED_FLAGS = {
-    "--host": "engines listen on loopback",
+    "--host": "engines listen on loopback, or on their node's address",
     "--port": "pass port to launch()",
     "--api-key": "pass api_key to launch(), or set ROLLOUT_API_KEY for the command",
     "--admin-api-key": "launch() sets one",

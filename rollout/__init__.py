@@ -7,10 +7,12 @@ from rollout.episodes import collect
 from rollout.errors import RolloutError
 from rollout.fleet import Endpoint, Fleet
 from rollout.records import Completion, Row, Scores, Task, Trajectory
+from rollout.reward_names import load_reward
 from rollout.sampling import Sampling
 from rollout.session import Session
 from rollout.stream import Stream
 from rollout.task_files import read_tasks
+from rollout.task_order import Position
 from rollout.transport import Limits
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "Endpoint",
     "Fleet",
     "Limits",
+    "Position",
     "RolloutError",
     "Row",
     "Sampling",
@@ -29,6 +32,7 @@ __all__ = [
     "Task",
     "Trajectory",
     "collect",
+    "load_reward",
     "read_tasks",
     "single_turn",
 ]

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Coroutine, Generator, Iterable, Sequence
+import weakref
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from rollout.client import DEFAULT_SAMPLING, Client
@@ -17,7 +18,8 @@ from rollout.model import Prompt
 from rollout.records import Completion, Group, Scores, Task, TokenIds
 from rollout.sampling import Sampling
 from rollout.session import Agent
-from rollout.stream import Stream
+from rollout.stream import Dropped, Stream
+from rollout.task_order import Position
 from rollout.weights import WeightUpdate
 
 T = TypeVar("T")
@@ -48,6 +50,7 @@ class BlockingClient:
     def __init__(self, engines: Fleet | str | Sequence[str], **options: Any) -> None:
         self._client = Client(engines, **options)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
     def __enter__(self) -> Self:
         if self._loop:
@@ -96,25 +99,17 @@ class BlockingClient:
     def collect(self, agent: Agent, tasks: Iterable[Task], **options: Any) -> list[Group]:
         return self._wait(collect(self._client, agent, tasks, **options))
 
-    def stream(self, agent: Agent, tasks: Iterable[Task], **options: Any) -> Generator[list[Group]]:
-        return self._steps(Stream(self._client, agent, tasks, **options))
+    def stream(self, agent: Agent, tasks: Iterable[Task], **options: Any) -> "BlockingStream":
+        stream = Stream(self._client, agent, tasks, **options)
+        self._streams.add(stream)
+        return BlockingStream(self, stream)
 
     def load_weights(self, folder: str | os.PathLike[str], version: int, **options: Any) -> WeightUpdate:
         return self._wait(self._client.load_weights(folder, version, **options))
 
-    def _steps(self, stream: Stream) -> Generator[list[Group]]:
-        async def next_step() -> list[Group] | None:
-            return await anext(stream, None)
-
-        self._wait(stream.__aenter__())
-        try:
-            while groups := self._wait(next_step()):
-                yield groups
-        finally:
-            if self._loop:
-                self._wait(stream.__aexit__())
-
     async def _close(self) -> None:
+        for stream in list(self._streams):
+            await stream.__aexit__()
         interrupted = [task for task in asyncio.all_tasks() if task.cancelling()]
         await asyncio.gather(*interrupted, return_exceptions=True)
         await self._client.__aexit__()
@@ -136,3 +131,47 @@ class BlockingClient:
         finally:
             # After Ctrl-C, this ends the call's requests.
             future.cancel()
+
+
+class BlockingStream:
+    """A `Stream` as a plain iterator. It generates in the background until it or its client is closed."""
+
+    def __init__(self, client: BlockingClient, stream: Stream) -> None:
+        self._client = client
+        self._stream = stream
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[Group]:
+        async def next_step() -> list[Group] | None:
+            return await anext(self._stream, None)
+
+        if groups := self._client._wait(next_step()):
+            return groups
+        raise StopIteration
+
+    @property
+    def dropped(self) -> list[Dropped]:
+        return self._stream.dropped
+
+    @property
+    def position(self) -> Position:
+        return self._stream.position
+
+    @property
+    def live_position(self) -> Position:
+        async def read() -> Position:
+            return self._stream.live_position
+
+        return self._client._wait(read())
+
+    def close(self) -> None:
+        if self._client._loop:
+            self._client._wait(self._stream.__aexit__())

@@ -1,25 +1,29 @@
 """The asyncio client: prompts in, checked token ids and logprobs out."""
 
 import asyncio
+import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
-from rollout.dialects import Dialect, Preferences
+from rollout.dialects import Preferences
 from rollout.dialects.registry import find_dialects, open_dialect
-from rollout.engine import Counters, Engine
-from rollout.errors import InputError, RolloutError, require
-from rollout.fleet import Fleet, UrlFleet
+from rollout.engine import Connection, Counters, Engine
+from rollout.errors import InputError, RolloutError, UnreachableError, require
+from rollout.fleet import Endpoint, Fleet, UrlFleet
 from rollout.generation import Generation
+from rollout.health import Health
+from rollout.lanes import Lane
 from rollout.model import Model, Prompt
 from rollout.records import Completion, Scores, TokenIds
+from rollout.rotation import Rotation
 from rollout.router import Router
 from rollout.sampling import Sampling
 from rollout.transport import Limits, Link, Pools
-from rollout.weights import Check, Probe, WeightUpdate, probe_prompt, update_engines
+from rollout.updates import Updates
+from rollout.weights import Check, Probe, WeightUpdate, probe_prompt
 
 DEFAULT_SAMPLING = Sampling()
 
@@ -38,6 +42,8 @@ class Client:
         encoding: The compact form to ask for, where an engine offers it.
         text: "engine" asks the engine for text; "local" decodes it here.
         flush_tokens: How often a long reply is sent on, so that a crash loses no more. None waits for its end.
+        split_requests: On routes that cannot flush, asks for `flush_tokens` at a time, to the same end.
+        keep_prefix_cache: True lets prefixes that older weights computed serve newer ones.
         send_seeds: False leaves all randomness to the engines.
         limits: Pool size, deadlines and retries.
     """
@@ -53,16 +59,20 @@ class Client:
         encoding: Literal["packed", "pairs"] = "packed",
         text: Literal["engine", "local"] = "engine",
         flush_tokens: int | None = 512,
+        split_requests: bool = False,
+        keep_prefix_cache: bool = False,
         send_seeds: bool = True,
         limits: Limits | None = None,
     ) -> None:
         require(encoding in ("packed", "pairs"), f"encoding must be 'packed' or 'pairs', not {encoding!r}")
         require(text in ("engine", "local"), f"text must be 'engine' or 'local', not {text!r}")
         require(flush_tokens is None or flush_tokens >= 1, "flush_tokens must be at least 1, or None")
+        require(flush_tokens or not split_requests, "split_requests needs flush_tokens, for the size of its parts")
         self._fleet = engines if isinstance(engines, Fleet) else UrlFleet(engines, api_key, admin_key)
         self._model_name = None if model is None else os.fspath(model)
         self._dialects = find_dialects(engine)
-        self._preferences = Preferences(encoding, text == "engine", flush_tokens)
+        self._preferences = Preferences(encoding, text == "engine", flush_tokens, keep_prefix_cache)
+        self._split_tokens = flush_tokens if split_requests else None
         self._send_seeds = send_seeds
         self._limits = limits or Limits()
         self._pools: Pools | None = None
@@ -72,20 +82,24 @@ class Client:
         require(self._pools is None, "this client is already open")
         endpoints = self._fleet.endpoints()
         pools = Pools(self._limits, len(endpoints))
+        connect = functools.partial(self._connect, pools)
         try:
-            links = [Link(endpoint, pools) for endpoint in endpoints]
-            dialects = [await self._open_dialect(link) for link in links]
-            self._model = await asyncio.to_thread(Model, self._model_name or dialects[0].model)
-            engines = [
-                Engine(endpoint, link, dialect, self._model.width, self.counters)
-                for endpoint, link, dialect in zip(endpoints, links, dialects, strict=True)
-            ]
+            connections = [await connect(endpoint) for endpoint in endpoints]
+            name = self._model_name or endpoints[0].model or connections[0].dialect.model
+            self._model = await asyncio.to_thread(Model, name)
         except BaseException:
             await pools.close()
             raise
-        self._context_length = min((d.context_length for d in dialects if d.context_length), default=None)
-        self._router = Router(engines, self._limits, self.counters)
-        self._pools = pools
+        self._engines = [
+            Engine(index, connection, self._model.width, self._split_tokens, self.counters)
+            for index, connection in enumerate(connections)
+        ]
+        self._context_length = min(filter(None, (c.dialect.context_length for c in connections)), default=None)
+        rotation = Rotation(self._engines, self._limits.requests_per_engine, self.counters)
+        self._router = Router(rotation, self._limits, self.counters)
+        self._updates = Updates(self._fleet, rotation, self._limits)
+        self._health = Health(self._fleet, connect, rotation, self._updates, self._limits, self.counters)
+        self._rotation, self._pools = rotation, pools
         for url, route in self.routes.items():
             log.info("Generating through %s%s", url, route)
         return self
@@ -94,28 +108,30 @@ class Client:
         pools, self._pools = self._pools, None
         if pools:
             try:
-                for engine in self._router.engines:
+                await self._health.close()
+                self._rotation.close()
+                for engine in self._engines:
                     await engine.finish_aborts()
             finally:
                 await pools.close()
+                await self._updates.close()
 
     @property
     def version(self) -> int:
         """The version of the weights that new requests get."""
         self._require_open()
-        engines = self._router.engines
-        return max(engine.version for engine in [e for e in engines if e.doubt is None] or engines)
+        return self._updates.version
 
     @property
     def routes(self) -> dict[str, str]:
         """The route that each engine is asked through, by the engine's URL."""
         self._require_open()
-        return {engine.endpoint.url: engine.dialect.route for engine in self._router.engines}
+        return {engine.endpoint.url: engine.dialect.route for engine in self._engines}
 
     @property
     def can_score(self) -> bool:
         self._require_open()
-        return all(type(engine.dialect).score is not Dialect.score for engine in self._router.engines)
+        return all(engine.can_score for engine in self._engines)
 
     async def encode(self, prompt: Prompt) -> TokenIds:
         """The ids that `generate` would send for `prompt`."""
@@ -129,11 +145,14 @@ class Client:
 
         If the context ends before `max_tokens`, so does the completion, with the finish reason "length".
         """
+        return await self._generate(prompt, sampling, Lane())
+
+    async def _generate(self, prompt: Prompt, sampling: Sampling, lane: Lane) -> Completion:
         self._require_open()
         prompt_ids = (type(prompt) is list and self._model.as_id_list(prompt)) or await self.encode(prompt)
         seed = sampling.seed if self._send_seeds else None
         generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed)
-        await self._router.finish(generation)
+        await self._router.finish(generation, lane)
         if generation.was_cut_short:
             self.counters.cut_short += 1
             if self.counters.cut_short == 1:
@@ -177,9 +196,11 @@ class Client:
         """Gives every engine the weights in a Hugging Face folder. Running generations go on afterwards.
 
         `check(token_ids)` returns the trainer's logprob, at `temperature`, of each token after the first.
-        An engine whose own logprobs differ from those by more than `tolerance` on average gets no requests
-        until a later update succeeds, and this call raises. The default tolerance is 0.001 for engines
-        launched in float32, and 0.15 otherwise. Without `check`, the result is not `verified`.
+        An engine whose own logprobs differ from those by more than `tolerance` on average has failed. The
+        default is 0.001 for engines launched in float32, and 0.15 otherwise. Without `check`, the result is
+        not `verified`.
+
+        An engine that fails gets no requests until it holds these weights. If every engine fails, this raises.
         """
         self._require_open()
         require(
@@ -191,23 +212,19 @@ class Client:
         require(any(folder.glob("*.safetensors")), f"{folder} has no .safetensors file: use save_pretrained")
         probe = None
         if check:
-            prompt = probe_prompt(self._model.width, self._context_length)
+            keeps_cache = self._preferences.keep_prefix_cache
+            prompt = probe_prompt(self._model.width, self._context_length, fresh=keeps_cache)
             seed = version if self._send_seeds else None
-            probe = Probe(prompt, check, temperature, tolerance, seed, self._limits.control_timeout)
-        staged = ExitStack()
-        try:
-            paths = await asyncio.to_thread(lambda: staged.enter_context(self._fleet.stage_weights(folder)))
-            async with self._router.hold():
-                return await update_engines(self._router.engines, paths, version, probe)
-        finally:
-            await asyncio.to_thread(staged.close)
+            probe = Probe(prompt, check, temperature, tolerance, seed, self._limits.stall_timeout, not keeps_cache)
+        return await self._updates.publish(folder, version, probe)
 
-    async def _open_dialect(self, link: Link) -> Dialect:
+    async def _connect(self, pools: Pools, endpoint: Endpoint) -> Connection:
+        link = Link(endpoint, pools)
         try:
             async with asyncio.timeout(self._limits.connect_timeout):
-                return await open_dialect(self._dialects, link, self._preferences)
+                return Connection(endpoint, link, await open_dialect(self._dialects, link, self._preferences))
         except TimeoutError:
-            raise RolloutError(f"engine {link.url} did not answer within connect_timeout") from None
+            raise UnreachableError(f"engine {link.url} did not answer within connect_timeout") from None
         except RolloutError as error:
             raise type(error)(f"cannot use engine {link.url}: {error}") from None
 

@@ -83,7 +83,7 @@ class _Doctor:
         self._model = client._model
         self._tokens = QUICK_TOKENS if quick else TOKENS
         self._top_k = 0 if quick else TOP_K
-        self._tolerance = tolerance or max(tolerance_for(e.endpoint.dtype) for e in client._router.engines)
+        self._tolerance = tolerance or max(tolerance_for(e.endpoint.dtype) for e in client._engines)
         self._open_prompts = probe_prompt(self._model.width, None)[: 4 * RANDOM_PROMPT_TOKENS].reshape(4, -1)
         self._samples: list[_Sample] = []
         self._scores: list[Scores] = []
@@ -100,7 +100,7 @@ class _Doctor:
         added = await asyncio.to_thread(lambda: list(self._model.tokenizer.get_added_vocab()))
         text = "\n".join([*PROMPTS, *added[:MAX_ADDED_TOKENS]])
         ours = (await self._client.encode(text)).tolist()
-        theirs = [await engine.dialect.tokenize(text) for engine in self._client._router.engines]
+        theirs = [await engine.dialect.tokenize(text) for engine in self._client._engines]
         if any(ids not in (None, ours) for ids in theirs):
             raise _Failed(f"the engine's tokenizer gives the same text other ids, {fix}")
         if None not in theirs:

@@ -4,20 +4,23 @@ import asyncio
 import copy
 import itertools
 import secrets
+import time
 import traceback
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollout.client import DEFAULT_SAMPLING, Client
-from rollout.errors import InputError, require
+from rollout.errors import InputError, RolloutError, require
+from rollout.lanes import Lane
 from rollout.records import Group, Task, Trajectory
 from rollout.reward_values import read_score
 from rollout.sampling import Sampling, derive_seed
 from rollout.session import Agent, Session
 
-MAX_EPISODES = 4096
+MAX_EPISODES = 16384
+EPISODE_TIMEOUT = 7200.0
 
 
 class Assignment(NamedTuple):
@@ -35,11 +38,13 @@ class GroupRunner:
     group_size: int
     sampling: Sampling
     seed: int
+    episode_timeout: float
 
     def __post_init__(self) -> None:
         require(isinstance(self.client, Client), "pass a Client; a BlockingClient has methods for this")
         require(callable(self.agent), "agent must be `async def agent(session, task)`, or single_turn(reward)")
         require(self.group_size >= 1, f"group_size must be at least 1, not {self.group_size}")
+        require(self.episode_timeout > 0, f"episode_timeout must be above 0, not {self.episode_timeout}")
 
     async def in_order(self, assignments: Iterable[Assignment]) -> list[Group]:
         async with aclosing(self.as_finished(assignments)) as finished:
@@ -56,7 +61,7 @@ class GroupRunner:
         try:
             while True:
                 for position, assignment in itertools.islice(waiting, capacity - len(running)):
-                    task = asyncio.create_task(self._run_group(assignment))
+                    task = asyncio.create_task(self.run_group(assignment, Lane()))
                     task.add_done_callback(finished.put_nowait)
                     running[task] = position
                 if not running:
@@ -68,28 +73,56 @@ class GroupRunner:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
-    async def _run_group(self, assignment: Assignment) -> Group:
+    async def run_group(self, assignment: Assignment, lane: Lane) -> Group:
         group_id = secrets.token_hex(8)
         async with asyncio.TaskGroup() as episodes:
             samples = [
-                episodes.create_task(self._run_episode(assignment, group_id, sample))
+                episodes.create_task(self._run_episode(assignment, group_id, sample, Lane(lane)))
                 for sample in range(self.group_size)
             ]
         return [sample.result() for sample in samples]
 
-    async def _run_episode(self, assignment: Assignment, group_id: str, sample: int) -> Trajectory:
+    async def _run_episode(self, assignment: Assignment, group_id: str, sample: int, lane: Lane) -> Trajectory:
         epoch, task_id, task = assignment
-        session = Session(self.client, self.sampling, derive_seed(self.seed, epoch, task_id, sample))
+        session = Session(self.client, self.sampling, derive_seed(self.seed, epoch, task_id, sample), lane)
         try:
-            # Agents append to a task's messages, which its other episodes must not see.
-            score = await self.agent(session, _copy_containers(task))
+            async with _deadline(self.episode_timeout, lane):
+                # Agents append to a task's messages, which its other episodes must not see.
+                score = await self.agent(session, _copy_containers(task))
             reward, parts = (None, {}) if score is None else read_score(score)
         except (Exception, SystemExit, asyncio.CancelledError):
             # A CancelledError that was not meant for this episode comes from a task that the agent awaited.
             if (current := asyncio.current_task()) and current.cancelling():
                 raise
-            return Trajectory(group_id, sample, task_id, task, session.rows, error=traceback.format_exc())
-        return Trajectory(group_id, sample, task_id, task, session.rows, reward, parts)
+            return Trajectory(group_id, sample, task_id, task, session.rows, error=traceback.format_exc(), epoch=epoch)
+        return Trajectory(group_id, sample, task_id, task, session.rows, reward, parts, epoch=epoch)
+
+
+@asynccontextmanager
+async def _deadline(seconds: float, lane: Lane) -> AsyncIterator[None]:
+    """Time in the client's queue does not count: it depends on the other episodes."""
+    loop, start = asyncio.get_running_loop(), time.monotonic()
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        left = seconds + lane.seconds_queued - (time.monotonic() - start)
+        if left > 0:
+            timer = loop.call_later(max(left, seconds / 100), check)
+        else:
+            timeout.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as timeout:
+            timer = loop.call_later(seconds, check)
+            try:
+                yield
+            finally:
+                timer.cancel()
+    except TimeoutError as error:
+        if not timeout.expired():
+            raise
+        raise RolloutError(f"the episode ran past its episode_timeout of {seconds:g} s") from error.__cause__
 
 
 def _copy_containers(task: Task) -> Task:
@@ -118,10 +151,11 @@ async def collect(
     group_size: int = 1,
     sampling: Sampling = DEFAULT_SAMPLING,
     seed: int | None = None,
+    episode_timeout: float = EPISODE_TIMEOUT,
 ) -> list[Group]:
     """Plays every task `group_size` times, and returns one group per task, in the tasks' order.
 
     The same `seed` gives the same requests; without one, every call samples afresh.
     """
-    runner = GroupRunner(client, agent, group_size, sampling, seed_or_fresh(seed))
+    runner = GroupRunner(client, agent, group_size, sampling, seed_or_fresh(seed), episode_timeout)
     return await runner.in_order(Assignment(0, *numbered) for numbered in enumerate(list_tasks(tasks)))

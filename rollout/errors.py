@@ -20,6 +20,14 @@ class ReplyError(EngineError):
     """An engine's reply has no valid form."""
 
 
+class UnreachableError(EngineError):
+    """An engine takes no connections, or does not answer on them."""
+
+
+class WrongVersionError(EngineError):
+    """An engine no longer holds the weights that it was given."""
+
+
 class RefusedError(RolloutError):
     """An engine refused a request, and would refuse it again."""
 
@@ -34,6 +42,10 @@ class LaunchError(RolloutError):
 
 class RewardError(RolloutError):
     """A reward is not a usable score."""
+
+
+class StorageError(RolloutError):
+    """A file could not be written."""
 
 
 def require(condition: object, message: str) -> None:

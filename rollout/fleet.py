@@ -1,13 +1,13 @@
 """Where the engines are, and how weights reach them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 from urllib.parse import urlsplit
 
-from rollout.errors import InputError, require
+from rollout.errors import EngineError, InputError, require
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,35 @@ class Endpoint:
     dtype: str | None = None
     # For engines whose control routes have a key of their own.
     admin_key: str | None = field(default=None, repr=False)
+    # Where the client finds the model's config and tokenizer, if not where the engine read them.
+    model: str | None = None
 
 
 @runtime_checkable
 class Fleet(Protocol):
     """Engines that serve one model."""
 
+    can_restart: bool
+
     def endpoints(self) -> Sequence[Endpoint]: ...
 
-    def stage_weights(self, folder: Path) -> AbstractContextManager[Sequence[str]]:
-        """Makes a Hugging Face folder readable by every engine while the context is open.
+    def stage_weights(self, folder: Path) -> AbstractContextManager[Callable[[int], str]]:
+        """Keeps a Hugging Face folder's weights at hand while the context is open: until newer ones are in use.
 
-        Gives the path for each endpoint, in their order. It may block: the client calls it in a thread.
+        Gives a function from an endpoint's index to the path where that engine can read them. It raises
+        `EngineError` if they cannot be put there. Both may block: the client calls them in threads.
         """
+        ...
+
+    def restart(self, index: int) -> Endpoint:
+        """Replaces an engine with a new one that has the starting weights, and blocks until that is ready."""
         ...
 
 
 class UrlFleet:
     """Engines that someone else runs, and that see the same files as the client."""
+
+    can_restart = False
 
     def __init__(self, urls: str | Sequence[str], api_key: str | None = None, admin_key: str | None = None) -> None:
         urls = [urls] if isinstance(urls, str) else urls
@@ -49,8 +60,22 @@ class UrlFleet:
         return self._endpoints
 
     @contextmanager
-    def stage_weights(self, folder: Path) -> Iterator[Sequence[str]]:
-        yield [str(folder)] * len(self._endpoints)
+    def stage_weights(self, folder: Path) -> Iterator[Callable[[int], str]]:
+        staged = _weight_files(folder)
+
+        def path_for(index: int) -> str:
+            if _weight_files(folder) != staged:
+                raise EngineError(f"the weights in {folder} are gone or have changed since they were loaded")
+            return str(folder)
+
+        yield path_for
+
+    def restart(self, index: int) -> Endpoint:
+        raise EngineError("an engine that is given by URL cannot be restarted from here")
+
+
+def _weight_files(folder: Path) -> dict[Path, tuple[int, int]]:
+    return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in folder.glob("*.safetensors")}
 
 
 def _server_root(url: str) -> str:

@@ -38,6 +38,7 @@ class Generation:
         self._replies: list[Reply] = []
         self._spans: list[VersionSpan] = []
         self._continued = False
+        self._try_budget = budget
         self.count = 0
         # Whether the current try's last line has come.
         self.try_ended = False
@@ -50,7 +51,7 @@ class Generation:
             self.finish_reason == "length" and self._replies[-1].finish_reason == "length" and self.count < self._budget
         )
 
-    def next_request(self) -> Request:
+    def next_request(self, most_tokens: int | None = None) -> Request:
         self.try_ended = False
         self._continued = self.count > 0
         if not self._continued:
@@ -60,15 +61,16 @@ class Generation:
         seed = self._seed
         if seed is not None and (self._continued or not (type(seed) is int and 0 <= seed < 2**63)):
             seed = derive_seed(seed, self.count)
-        return Request(new_request_id(), token_ids, self._sampling, self._budget - self.count, seed)
+        self._try_budget = min(self._budget, self.count + most_tokens) if most_tokens else self._budget
+        return Request(new_request_id(), token_ids, self._sampling, self._try_budget - self.count, seed)
 
     def add(self, reply: Reply, dispatch_version: int) -> None:
         """Takes a reply's tokens. Those without a version get the one that the engine had at dispatch."""
         count = len(reply.token_ids)
         if self.try_ended:
             raise ReplyError("the reply goes on after its finish_reason")
-        if self.count + count > self._budget:
-            raise ReplyError(f"token_ids goes past max_tokens, at position {self._budget - self.count}")
+        if self.count + count > self._try_budget:
+            raise ReplyError(f"token_ids goes past max_tokens, at position {self._try_budget - self.count}")
         if reply.finish_reason in ("stop", "length") and self.count + count == 0:
             raise ReplyError(f"finish_reason is {reply.finish_reason!r}, but position 0 has no token")
         for span in reply.label_spans or [LabelSpan(dispatch_version, 0, count)]:
@@ -76,8 +78,10 @@ class Generation:
         self._replies.append(reply)
         self.count += count
         self.try_ended = reply.finish_reason is not None
-        if reply.finish_reason in ("stop", "length"):
-            self.finish_reason = reply.finish_reason
+        if reply.finish_reason == "stop":
+            self.finish_reason = "stop"
+        elif reply.finish_reason == "length" and not self._try_budget == self.count < self._budget:
+            self.finish_reason = "length"
 
     def end_try(self, longest_prompt: int | None) -> None:
         """An interrupted try that used up the budget, or what an engine takes as a prompt, cannot be continued."""

@@ -108,6 +108,7 @@ class Trajectory:
     reward: float | None = None
     reward_parts: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
+    epoch: int = 0
 
     @property
     def status(self) -> Literal["ok", "failed"]:

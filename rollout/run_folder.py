@@ -1,42 +1,59 @@
-"""The folder that a run writes. A file or a checkpoint appears there whole or not at all."""
+"""The folder that a run writes, and that the same run can go on in after it was stopped."""
 
 import fcntl
 import json
 import logging
 import math
 import os
-import shutil
 import tomllib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
 
-from rollout.errors import InputError
+from rollout.errors import InputError, require
 from rollout.records import Group
+from rollout.storage import PARTIAL, delete, discard, require_lasting, staged, writing
 
 FORMAT = 1
+RESULTS = ("metrics.jsonl", "trajectories", "checkpoints")
+EXPORT_PREFIX = ".weights-"
 
 log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """Claims `path` for a new run and records `config` there. Results of another run are never replaced."""
+    """Claims `path` and records `config` there.
 
-    def __init__(self, path: str | os.PathLike[str], config: Mapping[str, Any]) -> None:
+    `identity` has the settings and data that results depend on, by name. A folder with results is opened only
+    for the identity that made them.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], config: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         self.path = Path(path).resolve()
         self.logs = self.path / "logs"
-        self._parts = 0
+        self.trajectories = self.path / "trajectories"
+        self._metrics = self.path / "metrics.jsonl"
+        self._checkpoints = self.path / "checkpoints"
+        require_lasting(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY)
             self._release = weakref.finalize(self, os.close, descriptor)
-            self._claim(descriptor)
-            self.logs.mkdir(exist_ok=True)
-            self.write_config(config)
+            try:
+                self._lock(descriptor)
+                self._claim(json.loads(json.dumps(identity)))
+                self.logs.mkdir(exist_ok=True)
+                self._config = config
+                if not (self._has_results and (self.path / "config.toml").exists()):
+                    self.write_config()
+            except BaseException:
+                self._release()
+                raise
         except OSError as error:
             raise InputError(f"cannot write the run folder {self.path}: {error}") from None
 
@@ -46,64 +63,136 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._release()
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        with self._staged(self.path / "config.toml") as staged:
-            staged.write_text(tomli_w.dumps({"format": FORMAT, **_without_none(config)}), encoding="utf-8")
+    def write_config(self, config: Mapping[str, Any] | None = None) -> None:
+        """A continued run calls this once it goes on, so that a finished one keeps the config that made it."""
+        self._config = config or self._config
+        with staged(self.path / "config.toml") as partial:
+            partial.write_text(tomli_w.dumps({"format": FORMAT, **_without_none(self._config)}), encoding="utf-8")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
+        try:
+            # A power cut can leave half of the last line.
+            return [json.loads(line) for line in lines if line.endswith(b"\n") and line.strip()]
+        except ValueError as error:
+            raise InputError(f"{self._metrics} has a line that is not JSON ({error}): mend or remove it") from None
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
-        # JSON has no NaN or infinity.
-        finite = {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in metrics.items()
-        }
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
+        with writing(self._metrics), self._metrics.open("ab", buffering=0) as file:
+            end, line = file.tell(), _metrics_line(metrics)
+            try:
+                while line:
+                    line = line[file.write(line) :]
+                os.fsync(file.fileno())
+            except BaseException:
+                file.truncate(end)
+                raise
 
-    def add_trajectories(self, groups: Iterable[Group], step: int, split: str) -> None:
+    def replace_metrics(self, history: Iterable[Mapping[str, Any]]) -> None:
+        with staged(self._metrics) as partial:
+            partial.write_bytes(b"".join(map(_metrics_line, history)))
+
+    def parts(self) -> list[Path]:
+        return sorted(self.trajectories.glob("[0-9]*.parquet"))
+
+    def write_part(
+        self, number: int, split: str, step: int, groups: Iterable[Group], reason: str | None = None
+    ) -> None:
+        """Writes or replaces a part. In training, `number` is the step. `reason` is why groups were dropped."""
         from rollout.trajectory_files import write_trajectories
 
-        with self._staged(self.path / "trajectories" / f"part-{self._parts:06d}.parquet") as staged:
-            write_trajectories(staged, groups, step, split)
-        self._parts += 1
+        name = "-".join(filter(None, [f"{number:06d}", split, reason]))
+        with staged(self.trajectories / f"{name}.parquet") as partial:
+            write_trajectories(partial, groups, step, split, reason)
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = (path for path in self._checkpoints.glob("step-*") if path.name.removeprefix("step-").isdecimal())
+        return sorted(found, key=checkpoint_step)
 
     @contextmanager
-    def new_checkpoint(self, step: int) -> Iterator[Path]:
-        """A path to fill. When the block ends, it becomes `checkpoints/step-N` and replaces earlier ones."""
-        target = self.path / "checkpoints" / f"step-{step:06d}"
-        with self._staged(target) as staged:
-            yield staged
-        for earlier in target.parent.glob("step-*"):
-            if earlier != target:
-                shutil.rmtree(earlier)
+    def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
+        """A path to fill. When the block ends, it becomes `checkpoints/step-N`, and only the newest `keep` stay."""
+        with staged(self._checkpoints / f"step-{step:06d}") as partial:
+            yield partial
+        for earlier in self.checkpoints()[:-keep]:
+            discard(earlier)
 
-    @contextmanager
-    def _staged(self, target: Path) -> Iterator[Path]:
-        target.parent.mkdir(exist_ok=True)
-        # Parquet readers skip names that start with a dot.
-        staged = target.with_name(f".{target.name}.partial")
-        try:
-            yield staged
-            staged.replace(target)
-        finally:
-            if staged.is_dir():
-                shutil.rmtree(staged)
-            staged.unlink(missing_ok=True)
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Sets aside what came after `step`, which no checkpoint has learned from. Returns the metrics left."""
+        everything = self.read_metrics()
+        history = [metrics for metrics in everything if metrics["step"] <= step]
+        later_parts = [part for part in self.parts() if part_number(part) > step]
+        if later_parts or len(history) < len(everything):
+            with writing(self.path):
+                aside = self.path / "rewound" / f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+                aside.mkdir(parents=True)
+                (aside / self._metrics.name).write_bytes(b"".join(map(_metrics_line, everything[len(history) :])))
+                for part in later_parts:
+                    part.rename(aside / part.name)
+        if self._metrics.exists():
+            self.replace_metrics(history)
+        return history
 
-    def _claim(self, descriptor: int) -> None:
+    def _lock(self, descriptor: int) -> None:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is writing {self.path}: choose another output folder") from None
         except OSError:
             log.warning("The file system of %s has no locks: do not start a second run there", self.path)
-        taken = [name for name in ("metrics.jsonl", "trajectories", "checkpoints") if (self.path / name).exists()]
-        config = self.path / "config.toml"
-        # A run that failed before its first result may be started again.
-        if config.exists() and not _is_run_config(config):
-            taken.append(config.name)
-        if taken:
-            self._release()
-            raise InputError(f"{self.path} already holds {', '.join(taken)}: choose another output folder")
+
+    def _claim(self, identity: dict[str, Any]) -> None:
+        record, config = self.path / "identity.json", self.path / "config.toml"
+        taken = [name for name in RESULTS if (self.path / name).exists()]
+        self._has_results = bool(taken)
+        if taken and record.exists():
+            self._require_same(record, identity)
+        else:
+            # A run that failed before its first result may be replaced by any other.
+            if config.exists() and not _is_run_config(config):
+                taken.append(config.name)
+            require(not taken, f"{self.path} already holds {', '.join(taken)}: choose another output folder")
+            with staged(record) as partial:
+                partial.write_text(json.dumps({"format": FORMAT, "settings": identity}, indent=1) + "\n")
+        for pattern in (f".*{PARTIAL}", f"*/.*{PARTIAL}", f"{EXPORT_PREFIX}*"):
+            for leftover in self.path.glob(pattern):
+                delete(leftover)
+
+    def _require_same(self, record: Path, identity: dict[str, Any]) -> None:
+        try:
+            saved = json.loads(record.read_bytes())
+            require(saved["format"] == FORMAT, f"{self.path} is from a newer release: upgrade rollout")
+            earlier = dict(saved["settings"])
+        except (json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
+            raise InputError(f"{record} is damaged ({error!r}): choose another output folder") from None
+        # A setting that only one side has came with a later release.
+        differences = [
+            f"{name} was {earlier[name]!r} and is now {value!r}"
+            for name, value in identity.items()
+            if name in earlier and earlier[name] != value
+        ]
+        require(
+            not differences,
+            f"{self.path} holds another run: {'; '.join(differences)}. Change that back, or choose another folder",
+        )
+
+
+def checkpoint_step(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def part_number(part: Path) -> int:
+    return int(part.name.partition("-")[0])
+
+
+def _metrics_line(metrics: Mapping[str, Any]) -> bytes:
+    # JSON has no NaN or infinity.
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in metrics.items()
+    }
+    return (json.dumps(finite) + "\n").encode()
 
 
 def _is_run_config(path: Path) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import msgspec
 
 from rollout.client import Client
+from rollout.lanes import Lane
 from rollout.model import Messages, Prompt
 from rollout.records import Completion, Row, Task, TokenIds
 from rollout.sampling import Sampling, derive_seed
@@ -14,10 +15,11 @@ Score = float | Mapping[str, float]
 
 
 class Session:
-    def __init__(self, client: Client, sampling: Sampling, seed: int) -> None:
+    def __init__(self, client: Client, sampling: Sampling, seed: int, lane: Lane) -> None:
         self.sampling = sampling
         self._client = client
         self._seed = seed
+        self._lane = lane
         self._turns = 0
         self._rows: list[Row] = []
 
@@ -32,7 +34,7 @@ class Session:
         seed = derive_seed(self._seed, self._turns, str(sampling.seed))
         self._turns += 1
         prompt_ids = await self._client.encode(prompt)
-        completion = await self._client.generate(prompt_ids, msgspec.structs.replace(sampling, seed=seed))
+        completion = await self._client._generate(prompt_ids, msgspec.structs.replace(sampling, seed=seed), self._lane)
         self._rows.append(Row.from_turn(prompt_ids, completion, sampling.temperature))
         return completion
 

@@ -1,5 +1,6 @@
 """Trajectories as Parquet, one record per training row."""
 
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,12 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollout.records import Group, Row, Trajectory
+from rollout.errors import InputError
+from rollout.records import Group, Row, Trajectory, VersionSpan
 
 SCHEMA = pa.schema(
     [
         ("step", pa.int64()),
         ("split", pa.string()),
+        ("drop_reason", pa.string()),
+        ("epoch", pa.int64()),
         ("group_id", pa.string()),
         ("sample", pa.int32()),
         ("row", pa.int32()),
@@ -30,20 +34,21 @@ SCHEMA = pa.schema(
         ("text", pa.string()),
         ("finish_reason", pa.string()),
         ("token_ids", pa.list_(pa.int32())),
-        ("loss_mask", pa.list_(pa.int8())),
+        # Not 8 bits, whose sum would overflow in plain Python.
+        ("loss_mask", pa.list_(pa.int32())),
         ("logprobs", pa.list_(pa.float32())),
         ("versions", pa.list_(pa.int32())),
     ]
 )
 
 
-def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: str) -> None:
+def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: str, drop_reason: str | None) -> None:
     """Writes one part. An episode that failed before its first turn gets a record with empty lists."""
     records: list[dict[str, Any]] = []
     rows: list[Row | None] = []
     for group in groups:
         for trajectory in group:
-            episode = {"step": step, "split": split, **_episode_fields(trajectory)}
+            episode = {"step": step, "split": split, "drop_reason": drop_reason, **_episode_fields(trajectory)}
             own_rows: Sequence[Row | None] = trajectory.rows or [None]
             for index, row in enumerate(own_rows):
                 records.append({**episode, "row": index, **(_row_fields(row) if row else {})})
@@ -54,8 +59,41 @@ def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: st
     pq.write_table(table, path, compression="zstd")
 
 
+def read_trajectories(path: Path) -> list[Group]:
+    """The groups of one part."""
+    try:
+        table = pq.read_table(path)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {path} ({error}): restore it, or remove it") from None
+    records = table.drop_columns(["token_ids", "loss_mask", "logprobs", "versions"]).to_pylist()
+    for index, record in enumerate(records):
+        record["arrays"] = [
+            table[name][index].values.to_numpy(zero_copy_only=False) for name in ("token_ids", "logprobs", "versions")
+        ]
+    groups: dict[str, Group] = {}
+    for (group_id, sample), own in itertools.groupby(records, lambda record: (record["group_id"], record["sample"])):
+        first, *others = own
+        rows = tuple(_read_row(record) for record in (first, *others) if record["finish_reason"])
+        task, parts = json.loads(first["task"]), json.loads(first["reward_parts"])
+        groups.setdefault(group_id, []).append(
+            Trajectory(
+                group_id, sample, first["task_id"], task, rows, first["reward"], parts, first["error"], first["epoch"]
+            )
+        )
+    return list(groups.values())
+
+
+def _read_row(record: dict[str, Any]) -> Row:
+    token_ids, logprobs, versions = record["arrays"]
+    edges = [0, *(np.flatnonzero(np.diff(versions)) + 1).tolist(), len(versions)]
+    spans = (VersionSpan(int(versions[start]), start, end) for start, end in itertools.pairwise(edges))
+    sampled = tuple(span for span in spans if span.version >= 0)
+    return Row(token_ids, logprobs, sampled, record["temperature"], record["text"], record["finish_reason"])
+
+
 def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
     return {
+        "epoch": trajectory.epoch,
         "group_id": trajectory.group_id,
         "sample": trajectory.sample,
         "task_id": trajectory.task_id,
@@ -81,7 +119,7 @@ def _token_columns(rows: Sequence[Row | None]) -> dict[str, Any]:
     versions = joined("versions", np.int32)
     values = {
         "token_ids": pa.array(joined("token_ids", np.int32)),
-        "loss_mask": pa.array((versions >= 0).astype(np.int8)),
+        "loss_mask": pa.array((versions >= 0).astype(np.int32)),
         "logprobs": pa.array(joined("logprobs", np.float32), mask=versions < 0),
         "versions": pa.array(versions),
     }

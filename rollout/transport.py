@@ -1,7 +1,9 @@
 """HTTP to the engines, with explicit pools and deadlines. Transport faults leave here as our own errors."""
 
 import asyncio
+import errno
 import functools
+import resource
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,18 +11,20 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from rollout.errors import EngineError, RefusedError, ReplyError, RolloutError, require
+from rollout.errors import EngineError, RefusedError, ReplyError, RolloutError, UnreachableError, require
 from rollout.fleet import Endpoint
 
 T = TypeVar("T")
 # Takes a body or a line, and whether that is the whole reply.
 Receiver = Callable[[bytes, bool], None]
 CONTROL_CONNECTIONS = 64
+SPARE_FILES = 1024
 LARGE_BODY_BYTES = 2**20
 LARGE_READS = 4
 LARGE_READ_SECONDS = 0.25
 # 4xx statuses that describe the moment, not the request.
 PASSING_STATUSES = frozenset({408, 425, 429})
+NOBODY_THERE = frozenset({errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH})
 ABSENT_STATUSES = frozenset({403, 404, 405})
 
 
@@ -34,15 +38,20 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     # For one try, from when it leaves the client's queue.
     request_timeout: float = 3600.0
     control_timeout: float = 600.0
+    # How long an engine with requests may make no progress before it counts as frozen.
+    stall_timeout: float = 120.0
+    # How long requests wait while no engine is fit to serve. Restarts under way are waited for in any case.
+    outage_timeout: float = 60.0
     retries: int = 4
     backoff: float = 0.5
     # Tokens that one engine is asked to score at once.
     score_tokens: int = 16384
 
     def __post_init__(self) -> None:
-        for name in ("requests_per_engine", "connect_timeout", "request_timeout", "control_timeout", "score_tokens"):
+        timeouts = ("connect_timeout", "request_timeout", "control_timeout", "stall_timeout")
+        for name in ("requests_per_engine", "score_tokens", *timeouts):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
-        for name in ("keepalive", "retries", "backoff"):
+        for name in ("keepalive", "outage_timeout", "retries", "backoff"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
 
 
@@ -50,10 +59,10 @@ class Pools:
     """Control calls have their own connections, so a pause never queues behind the requests it pauses."""
 
     def __init__(self, limits: Limits, engines: int) -> None:
+        _allow_open_files((2 * limits.requests_per_engine + CONTROL_CONNECTIONS) * engines + SPARE_FILES)
         self.generation = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=limits.requests_per_engine * engines, keepalive_timeout=limits.keepalive
-            ),
+            # The client's own queue bounds the requests, and probes must get past it.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=limits.keepalive),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=limits.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=LARGE_BODY_BYTES // 4,
@@ -61,7 +70,7 @@ class Pools:
         self._large_reads = asyncio.Semaphore(LARGE_READS)
         # Control calls are not retried, so they never risk a socket that the server has closed.
         self.control = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=CONTROL_CONNECTIONS, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, limit_per_host=CONTROL_CONNECTIONS, force_close=True),
             timeout=aiohttp.ClientTimeout(total=limits.control_timeout, sock_connect=limits.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -129,6 +138,12 @@ class Link:
             return None
         return _decode(route, status, body, reply_type)
 
+    async def get_text(self, route: str) -> str:
+        status, body = await self._control("GET", route, None, self._headers)
+        if status != 200:
+            raise _status_error(route, status, body)
+        return body.decode(errors="replace")
+
     async def post(self, route: str, payload: object = None, *, admin: bool = False) -> Any:
         """Makes one control call, never retried, and returns the reply's JSON if it has any."""
         status, body = await self._control("POST", route, payload, self._admin_headers if admin else self._headers)
@@ -143,6 +158,15 @@ class Link:
                 return response.status, await response.read()
         except (aiohttp.ClientError, OSError) as error:
             raise _transport_error(route, error) from error
+
+
+def _allow_open_files(count: int) -> None:
+    """The usual soft limit of 1,024 is less than four engines' connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (count if hard == resource.RLIM_INFINITY else min(count, hard), hard)
+        )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -181,7 +205,9 @@ def _decode(route: str, status: int, body: bytes, reply_type: type[T]) -> T:
 
 
 def _transport_error(route: str, error: Exception) -> EngineError:
-    return EngineError(f"{route} failed: {type(error).__name__}: {str(error) or 'no answer in time'}")
+    unreachable = isinstance(error, aiohttp.ClientConnectorError) and error.errno in NOBODY_THERE
+    kind = UnreachableError if unreachable else EngineError
+    return kind(f"{route} failed: {type(error).__name__}: {str(error) or 'no answer in time'}")
 
 
 def _status_error(route: str, status: int, body: bytes) -> RolloutError:

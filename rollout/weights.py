@@ -1,11 +1,12 @@
-"""Weight updates, checked by their effect: an engine has the new weights when its logprobs say so."""
+"""Checks weights by their effect: an engine holds them when its logprobs say so."""
 
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,21 +22,46 @@ Check = Callable[[list[int]], Any | Awaitable[Any]]
 PROBE_PROMPT_TOKENS = 136
 PROBE_TOKENS = 16
 PROBE_TRIES = 3
-DRAIN_GRACE = 2.0
 FLOAT32_TOLERANCE = 1e-3
 HALF_PRECISION_TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """`probe_gap` is the largest mean absolute logprob difference on any engine, or None without a check."""
+    """`probe_gap` is the largest mean absolute logprob difference on any engine, or None without a check.
+
+    `left_out` says, for each engine that does not hold this version yet, why not.
+    """
 
     version: int
     probe_gap: float | None
+    left_out: tuple[str, ...] = ()
 
     @property
     def verified(self) -> bool:
         return self.probe_gap is not None
+
+
+class Measurement(NamedTuple):
+    """A probe's prompt and reply, the trainer's logprobs of the reply, and how far an engine was from them."""
+
+    token_ids: list[int]
+    expected: np.ndarray
+    gap: float
+
+
+class Witness(NamedTuple):
+    """What checked weights score some tokens. It stands in for the trainer, whose weights move on."""
+
+    token_ids: list[int]
+    logprobs: np.ndarray
+    tolerance: float
+
+    async def require_agreement(self, engine: Engine, timeout: float) -> None:
+        scores = await engine.score(self.token_ids, 0, timeout)
+        gap = float(np.abs(scores.logprobs[-len(self.logprobs) :] - self.logprobs).mean())
+        if not gap <= self.tolerance:
+            raise WeightUpdateError(f"its logprobs differ from those of the checked weights by {gap:.3g} on average")
 
 
 def tolerance_for(dtype: str | None) -> float:
@@ -43,11 +69,35 @@ def tolerance_for(dtype: str | None) -> float:
     return FLOAT32_TOLERANCE if dtype == "float32" else HALF_PRECISION_TOLERANCE
 
 
-def probe_prompt(width: int, context_length: int | None) -> TokenIds:
+def probe_prompt(width: int, context_length: int | None, *, fresh: bool = False) -> TokenIds:
     """Unrelated ordinary tokens. Unlike prose, they leave the next token open, so its logprob is telling."""
-    length = min(PROBE_PROMPT_TOKENS, max(1, (context_length or 2**31) - PROBE_TOKENS))
+    # vLLM scores only what leaves room for another token.
+    length = min(PROBE_PROMPT_TOKENS, max(1, (context_length or 2**31) - PROBE_TOKENS - 1))
+    generator = np.random.default_rng(secrets.randbits(64) if fresh else 0)
     # Special tokens lie at the ends of a vocabulary.
-    return np.random.default_rng(0).integers(width // 16, width // 4 + 1, length, dtype=np.int32)
+    return generator.integers(width // 16, width // 4 + 1, length, dtype=np.int32)
+
+
+async def sample_fixed_length(
+    engine: Engine, prompt: list[int] | TokenIds, tokens: int, temperature: float, seed: int | None, timeout: float
+) -> Completion:
+    """Samples from this very engine, past the queue."""
+    sampling = Sampling(max_tokens=tokens, temperature=temperature, ignore_eos=True)
+    fault = EngineError("it aborted the probe")
+    deadline = asyncio.get_running_loop().time() + timeout
+    for _ in range(PROBE_TRIES):
+        generation, count = Generation(prompt, sampling, tokens, seed), -1
+        try:
+            while generation.finish_reason is None and generation.count > count:
+                count = generation.count
+                await engine.run_try(generation, timeout)
+        except EngineError as error:
+            fault = error
+        if generation.finish_reason:
+            return generation.without_text()
+        if asyncio.get_running_loop().time() >= deadline:
+            break
+    raise fault
 
 
 @dataclass(frozen=True)
@@ -60,6 +110,7 @@ class Probe:
     tolerance: float | None
     seed: int | None
     timeout: float
+    tests_cache: bool
 
     async def fill_cache(self, engine: Engine) -> None:
         """Caches the prompt under the old weights, so that a cache that survives the update shows."""
@@ -67,32 +118,37 @@ class Probe:
         with contextlib.suppress(EngineError):
             await self._sample(engine, 1)
 
-    async def measure(self, engine: Engine, checking: asyncio.Lock) -> float:
+    async def measure(self, engine: Engine, checking: asyncio.Lock) -> Measurement:
         completion = await self._sample(engine, PROBE_TOKENS)
+        token_ids = [*self.prompt.tolist(), *completion.token_ids.tolist()]
         # A trainer's model is not made for several callers at once.
         async with checking:
-            expected = await self._expected([*self.prompt.tolist(), *completion.token_ids.tolist()])
-        gap = float(np.abs(expected[-len(completion.logprobs) :] - completion.logprobs).mean())
-        tolerance = tolerance_for(engine.endpoint.dtype) if self.tolerance is None else self.tolerance
-        if not gap <= tolerance:
+            expected = (await self._expected(token_ids))[-len(completion.logprobs) :]
+        gap = float(np.abs(expected - completion.logprobs).mean())
+        if not gap <= self._tolerance(engine):
             raise WeightUpdateError(
                 f"its logprobs differ from the trainer's by {gap:.3g} on average, over the tolerance of "
-                f"{tolerance:g}. {self._likely_causes()}"
+                f"{self._tolerance(engine):g}. {self._likely_causes()}"
             )
-        return gap
+        return Measurement(token_ids, expected, gap)
+
+    async def witness(self, engine: Engine, passed: Measurement) -> Witness | None:
+        """Scores are at temperature 1. For any other, they come from the engine that has just passed."""
+        if not engine.can_score:
+            return None
+        logprobs = passed.expected
+        if self.temperature != 1:
+            try:
+                logprobs = (await engine.score(passed.token_ids, 0, self.timeout)).logprobs[-len(logprobs) :]
+            except RolloutError:
+                return None
+        return Witness(passed.token_ids, logprobs, self._tolerance(engine))
+
+    def _tolerance(self, engine: Engine) -> float:
+        return tolerance_for(engine.endpoint.dtype) if self.tolerance is None else self.tolerance
 
     async def _sample(self, engine: Engine, tokens: int) -> Completion:
-        sampling = Sampling(max_tokens=tokens, temperature=self.temperature, ignore_eos=True)
-        fault = EngineError("it aborted the probe")
-        for _ in range(PROBE_TRIES):
-            generation = Generation(self.prompt, sampling, tokens, self.seed)
-            try:
-                await engine.run_try(generation, self.timeout)
-            except EngineError as error:
-                fault = error
-            if generation.finish_reason:
-                return generation.without_text()
-        raise fault
+        return await sample_fixed_length(engine, self.prompt, tokens, self.temperature, self.seed, self.timeout)
 
     async def _expected(self, token_ids: list[int]) -> np.ndarray:
         result = await asyncio.to_thread(self.check, token_ids)
@@ -116,41 +172,3 @@ class Probe:
         if self.temperature != 1:
             causes.insert(0, "its logprobs leave out temperature (use --logprobs-mode processed_logprobs)")
         return f"Likely causes: {'; '.join(causes)}"
-
-
-async def update_engines(
-    engines: Sequence[Engine], paths: Sequence[str], version: int, probe: Probe | None
-) -> WeightUpdate:
-    """Updates all engines at once, while the caller holds requests. One that fails is left in doubt."""
-    checking = asyncio.Lock()
-
-    async def update(engine: Engine, path: str) -> float | None:
-        await engine.dialect.pause()
-        await engine.drain(DRAIN_GRACE)
-        # Only now, when the probe has no queue to wait in. An engine in doubt may be unable to sample.
-        if probe and engine.doubt is None:
-            await engine.dialect.resume()
-            await probe.fill_cache(engine)
-            await engine.dialect.pause()
-        await engine.dialect.load_weights(path, version)
-        await engine.dialect.resume()
-        engine.expect_version(version)
-        return await probe.measure(engine, checking) if probe else None
-
-    outcomes: list[float | BaseException | None] = [asyncio.CancelledError()] * len(engines)
-    try:
-        updates = [update(engine, path) for engine, path in zip(engines, paths, strict=True)]
-        outcomes = await asyncio.gather(*updates, return_exceptions=True)
-    finally:
-        for engine, outcome in zip(engines, outcomes, strict=True):
-            engine.doubt = None
-            if isinstance(outcome, BaseException):
-                reason = str(outcome) or type(outcome).__name__
-                engine.doubt = f"Engine {engine.endpoint.url} did not take version {version}: {reason}."
-
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException) and not isinstance(outcome, RolloutError):
-            raise outcome
-    if doubts := [engine.doubt for engine in engines if engine.doubt]:
-        raise WeightUpdateError(" ".join(doubts))
-    return WeightUpdate(version, max((gap for gap in outcomes if isinstance(gap, float)), default=None))

@@ -6,6 +6,7 @@ import msgspec
 
 from engine_launcher import EngineSpec
 from rollout import Limits, Sampling
+from rollout.episodes import EPISODE_TIMEOUT
 from rollout.errors import require
 from trainer_bridge import Schedule, TrainerSpec
 
@@ -30,13 +31,22 @@ class StreamSection(Section, frozen=True):
     group_size: int = 8
     groups_per_step: int = 32
     max_staleness: int = 0
+    drop_equal_rewards: bool = False
+    max_refills: int | None = None
+    episode_timeout: float = EPISODE_TIMEOUT
 
 
 class ClientSection(Section, frozen=True):
     encoding: Literal["packed", "pairs"] = "packed"
     text: Literal["engine", "local"] = "engine"
+    flush_tokens: int = 512
+    split_requests: bool = False
+    keep_prefix_cache: bool = False
     send_seeds: bool = True
     limits: Limits = Limits()
+
+    def __post_init__(self) -> None:
+        require(self.flush_tokens >= 1, f"flush_tokens must be at least 1, not {self.flush_tokens}")
 
 
 class Config(Section, frozen=True, kw_only=True):
@@ -47,6 +57,7 @@ class Config(Section, frozen=True, kw_only=True):
     eval_every: int = 10
     eval_samples: int = 1
     checkpoint_every: int = 50
+    keep_checkpoints: int = 1
     max_failed_share: float = 0.5
     probe_tolerance: float | None = None
     tasks: TasksSection
@@ -70,6 +81,7 @@ class Config(Section, frozen=True, kw_only=True):
             eval_every=self.eval_every,
             eval_samples=self.eval_samples,
             checkpoint_every=self.checkpoint_every,
+            keep_checkpoints=self.keep_checkpoints,
             max_failed_share=self.max_failed_share,
             probe_tolerance=self.probe_tolerance,
             seed=self.seed,

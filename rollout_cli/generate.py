@@ -1,73 +1,107 @@
 """`rollout generate`: episodes without training, saved as they finish."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 
-from rollout import Client, Task
+from rollout import Task
 from rollout.episodes import Assignment, GroupRunner
 from rollout.errors import RolloutError
+from rollout.failure_budget import FailureBudget
 from rollout.records import Group
-from rollout.run_folder import RunFolder
+from rollout.run_folder import RunFolder, part_number
 from rollout.summary import Summary
+from rollout.trajectory_files import read_trajectories
 from rollout_cli.display import console, progress_bar, routes_text
 
-SAVE_SECONDS = 5.0
+# With the time that a write takes, at least every 5 seconds.
+SAVE_SECONDS = 4.0
+MAX_FAILED_SHARE = 0.5
 
 
-async def generate(runner: GroupRunner, tasks: Sequence[Task], run: RunFolder) -> None:
-    client: Client = runner.client
-    summary = Summary()
-    with progress_bar() as progress:
-        bar = progress.add_task("Generating", total=len(tasks))
+class Job:
+    """Plays the tasks that `run` does not hold yet. A group in which every episode failed is played again."""
 
-        def count(group: Group) -> None:
-            summary.add(group)
-            progress.advance(bar)
+    def __init__(self, run: RunFolder, tasks: Sequence[Task]) -> None:
+        self._run = run
+        self._summary = Summary()
+        self._tokens_per_second: float | None = None
+        done: set[int] = set()
+        for part in run.parts():
+            groups = read_trajectories(part)
+            kept = [g for g in groups if g[0].task_id >= len(tasks) or any(e.status == "ok" for e in g)]
+            if len(kept) < len(groups):
+                run.write_part(part_number(part), "generate", 0, kept)
+            for group in kept:
+                self._summary.add(group)
+                done.add(group[0].task_id)
+        self._total = len(tasks)
+        self.remaining = [Assignment(0, *pair) for pair in enumerate(tasks) if pair[0] not in done]
+        if done:
+            console.print(f"{run.path} has {len(done)} finished tasks, and {len(self.remaining)} are left")
 
-        async with client:
-            console.print(f"Generating {routes_text(client.routes)}")
-            start = time.perf_counter()
-            await _run_and_save(runner, tasks, run, count)
-            seconds = time.perf_counter() - start
+    async def play(self, runner: GroupRunner) -> None:
+        failures, earlier_tokens = FailureBudget(MAX_FAILED_SHARE, 8 * runner.group_size), self._summary.tokens
+        with progress_bar() as progress:
+            bar = progress.add_task("Generating", total=self._total, completed=self._total - len(self.remaining))
 
-    metrics = summary.metrics()
-    run.add_metrics({"step": 0, **metrics, "seconds/generate": round(seconds, 3)})
-    if summary.failed == summary.episodes:
-        raise RolloutError(f"every episode failed. The first:\n{summary.first_error}")
-    reward = "" if metrics["reward"] is None else f"mean reward {metrics['reward']:.3f}, "
-    console.print(
-        f"{summary.episodes} episodes: {reward}{summary.failed} failed, mean length {metrics['length']:.1f}, "
-        f"{summary.tokens / seconds:.0f} tokens/s. Saved in {run.path / 'trajectories'}"
-    )
-    if summary.first_error:
-        console.print(f"The first failure: {summary.first_error.strip().splitlines()[-1]}")
+            def count(group: Group) -> None:
+                self._summary.add(group)
+                progress.advance(bar)
+                if error := failures.add(group):
+                    raise error
+
+            async with runner.client as client:
+                console.print(f"Generating {routes_text(client.routes)}")
+                start = time.perf_counter()
+                await _run_and_save(runner, self.remaining, self._run, count)
+                self._tokens_per_second = (self._summary.tokens - earlier_tokens) / (time.perf_counter() - start)
+
+    def report(self) -> None:
+        summary, metrics = self._summary, self._summary.metrics()
+        if self.remaining or not self._run.read_metrics():
+            self._run.replace_metrics([{"step": 0, **metrics, "tokens_per_second": self._tokens_per_second}])
+        if summary.failed == summary.episodes:
+            raise RolloutError(f"every episode failed. The first:\n{summary.first_error}")
+        reward = "" if metrics["reward"] is None else f"mean reward {metrics['reward']:.3f}, "
+        speed = f", {self._tokens_per_second:.0f} tokens/s" if self._tokens_per_second else ""
+        console.print(
+            f"{summary.episodes} episodes: {reward}{summary.failed} failed, mean length {metrics['length']:.1f}"
+            f"{speed}. Saved in {self._run.trajectories}"
+        )
+        if summary.first_error:
+            console.print(f"The first failure: {summary.first_error.strip().splitlines()[-1]}")
 
 
 async def _run_and_save(
-    runner: GroupRunner, tasks: Sequence[Task], run: RunFolder, on_group: Callable[[Group], None]
+    runner: GroupRunner, assignments: Iterable[Assignment], run: RunFolder, on_group: Callable[[Group], None]
 ) -> None:
     unsaved: list[Group] = []
-    done = asyncio.Event()
+    numbers = itertools.count(max(map(part_number, run.parts()), default=-1) + 1)
 
-    async def save_until_done() -> None:
-        while unsaved or not done.is_set():
-            await asyncio.wait([finishing], timeout=SAVE_SECONDS)
-            if unsaved:
-                groups, unsaved[:] = unsaved[:], []
-                await asyncio.to_thread(run.add_trajectories, groups, 0, "generate")
-
-    finishing = asyncio.create_task(done.wait())
-    saver = asyncio.create_task(save_until_done())
-    try:
-        async with aclosing(runner.as_finished(Assignment(0, *pair) for pair in enumerate(tasks))) as finished:
+    async def play() -> None:
+        async with aclosing(runner.as_finished(assignments)) as finished:
             async for _, group in finished:
                 unsaved.append(group)
                 on_group(group)
-                # It ends early only if it cannot write.
-                if saver.done():
-                    break
+
+    def save() -> None:
+        # Groups that finish meanwhile are appended behind these.
+        if groups := unsaved[:]:
+            del unsaved[: len(groups)]
+            run.write_part(next(numbers), "generate", 0, groups)
+
+    playing = asyncio.create_task(play())
+    saving = None
+    try:
+        while not playing.done():
+            await asyncio.wait([playing], timeout=SAVE_SECONDS)
+            saving = asyncio.ensure_future(asyncio.to_thread(save))
+            await asyncio.shield(saving)
+        playing.result()
     finally:
-        done.set()
-        await saver
+        playing.cancel()
+        await asyncio.gather(playing, *filter(None, [saving]), return_exceptions=True)
+        save()

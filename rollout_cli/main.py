@@ -31,7 +31,7 @@ def train(
     overrides: Annotated[list[str] | None, typer.Argument(help="Changes to the config, as key=value.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")] = None,
 ) -> None:
-    """Train a model with PPO or GRPO."""
+    """Train a model with PPO or GRPO. The same command with the same --out goes on with an unfinished run."""
     from datetime import datetime
 
     from rollout_cli.config_files import load_config
@@ -66,24 +66,25 @@ def generate(
     engine_args: EngineArgs = None,
     max_model_len: MaxModelLen = None,
 ) -> None:
-    """Sample and score replies to tasks, without training."""
+    """Sample and score replies to tasks, without training. The same command goes on with an unfinished run."""
     import asyncio
 
     import msgspec
 
     from engine_launcher import EngineSpec, launch
     from engine_launcher.resolve import check_environment
-    from rollout import Client, Fleet, Sampling, single_turn
+    from rollout import Client, Fleet, Sampling, load_reward, single_turn
     from rollout.blocking import new_event_loop
-    from rollout.episodes import GroupRunner
+    from rollout.episodes import EPISODE_TIMEOUT, GroupRunner
     from rollout.fleet import UrlFleet
     from rollout.model import read_model_config
     from rollout.run_folder import RunFolder
-    from rollout_cli.generate import generate as run_generation
-    from rollout_cli.inputs import load_reward, load_tasks
+    from rollout.task_order import fingerprint
+    from rollout_cli.generate import Job
+    from rollout_cli.inputs import load_tasks, reward_identity
 
     reward_function = load_reward(reward) if reward else None
-    task_list = load_tasks(tasks, prompt_field, reward_function)[:limit]
+    task_list = load_tasks(tasks, prompt_field, reward_function)
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
     spec = EngineSpec(
         model=model,
@@ -115,13 +116,29 @@ def generate(
         "client": {"send_seeds": seeds},
         "engine": None if fleet else spec,
     }
-    run = RunFolder(out, msgspec.to_builtins(settings))
+    identity = {
+        "kind of run": "generate",
+        "--model": model,
+        "--tasks": fingerprint(task_list),
+        "--reward": reward_identity(reward),
+        "--group-size": group_size,
+        "--max-tokens": max_tokens,
+        "--temperature": temperature,
+        "--prompt-field": prompt_field,
+        "--system": system,
+        "--seed": seed,
+    }
     agent = single_turn(reward_function, prompt_field=prompt_field, system=system)
     with ExitStack() as stack:
-        fleet = fleet or stack.enter_context(launch(spec, log_dir=run.logs))
-        client = Client(fleet, model=model, engine=kind, send_seeds=seeds)
-        runner = GroupRunner(client, agent, group_size, sampling, seed)
-        stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(run_generation(runner, task_list, run))
+        run = stack.enter_context(RunFolder(out, msgspec.to_builtins(settings), identity))
+        job = Job(run, task_list[:limit])
+        if job.remaining:
+            run.write_config()
+            fleet = fleet or stack.enter_context(launch(spec, log_dir=run.logs))
+            client = Client(fleet, model=model, engine=kind, send_seeds=seeds)
+            runner = GroupRunner(client, agent, group_size, sampling, seed, EPISODE_TIMEOUT)
+            stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(job.play(runner))
+        job.report()
 
 
 @app.command()
@@ -168,7 +185,7 @@ def doctor(
     from rollout.blocking import examine_blocking
     from rollout_cli.display import console
 
-    limits = Limits(retries=1, request_timeout=120)
+    limits = Limits(retries=1, request_timeout=120, outage_timeout=0)
     with BlockingClient(url, model=model, engine=kind, api_key=_api_key(), limits=limits) as client:
         findings = examine_blocking(client, tolerance=tolerance)
     for check, status, detail in findings:

@@ -1,5 +1,6 @@
 """`rollout train`: wires a config to the engines, the trainer and the loop."""
 
+import os
 import random
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,16 +10,21 @@ import msgspec
 
 from engine_launcher import EngineSpec, launch, ray_cluster
 from engine_launcher.resolve import check_environment, default_gpu_share
-from rollout import BlockingClient, Task, single_turn
+from rollout import BlockingClient, Task, load_reward, single_turn
 from rollout.agents import Reward
 from rollout.errors import require
 from rollout.model import read_model_config
-from rollout.run_folder import RunFolder
+from rollout.run_folder import RunFolder, checkpoint_step
+from rollout.session import Agent
 from rollout_cli.config import Config, TasksSection
 from rollout_cli.config_files import config_as_saved
 from rollout_cli.display import console, progress_bar, routes_text, step_line
-from rollout_cli.inputs import load_reward, load_tasks
+from rollout_cli.inputs import load_tasks, reward_identity
 from trainer_bridge import TrainerSpec
+from trainer_bridge.identity import run_identity
+
+# They set where and how fast the trainer runs, not what it learns.
+FREE_TRAINER_KEYS = ("model", "seed", "gpus", "cpus", "threads", "micro_batch_tokens")
 
 
 def run_training(config: Config, out: Path) -> None:
@@ -27,10 +33,26 @@ def run_training(config: Config, out: Path) -> None:
     agent = single_turn(reward, prompt_field=config.tasks.prompt_field, system=config.tasks.system)
     read_model_config(config.model)
     check_environment(config.engine)
-    run = RunFolder(out, config_as_saved(config))
-    console.print(f"Training {config.model} on {len(tasks)} tasks, {len(held_out)} held out. Writing {run.path}")
+    with RunFolder(out, config_as_saved(config), _identity(config, tasks, held_out)) as run:
+        done = max(map(checkpoint_step, run.checkpoints()), default=0)
+        lacks_evaluation = held_out and not any(m["step"] == done and "eval_episodes" in m for m in run.read_metrics())
+        if done < config.steps or (done == config.steps and lacks_evaluation):
+            console.print(
+                f"Training {config.model} on {len(tasks)} tasks, {len(held_out)} held out. Writing {run.path}"
+                + (f", on from step {done}" if done else "")
+            )
+            try:
+                _launch_and_train(config, run, agent, tasks, held_out)
+            except KeyboardInterrupt:
+                console.print(f"Stopped. To go on, run the same command with --out {run.path}")
+                raise
+        else:
+            console.print(f"This run has taken its {done} steps. Raise steps to train it further")
+        console.print(f"The trained model is in {run.checkpoints()[-1]}")
 
-    from engine_launcher.placement import total_resources
+
+def _launch_and_train(config: Config, run: RunFolder, agent: Agent, tasks: list[Task], held_out: list[Task]) -> None:
+    from engine_launcher.placement import total_gpus
     from trainer_bridge import RayTrainer, train
 
     with progress_bar() as progress, ray_cluster():
@@ -40,7 +62,9 @@ def run_training(config: Config, out: Path) -> None:
             console.print(step_line(metrics))
             progress.update(bar, description="Training", completed=metrics["step"])
 
-        engine_spec, trainer_spec = share_gpus(config.engine, config.trainer, total_resources().get("GPU", 0))
+        engine_spec, trainer_spec = share_gpus(config.engine, config.trainer, total_gpus())
+        if config.stream.max_staleness:
+            engine_spec, trainer_spec = share_cores(engine_spec, trainer_spec, os.cpu_count() or 1)
         with (
             RayTrainer(trainer_spec) as trainer,
             launch(engine_spec, log_dir=run.logs) as engines,
@@ -61,7 +85,26 @@ def run_training(config: Config, out: Path) -> None:
                 eval_tasks=held_out,
                 on_step=report,
             )
-    console.print(f"The trained model is in {max((run.path / 'checkpoints').glob('step-*'))}")
+
+
+def _identity(config: Config, tasks: list[Task], held_out: list[Task]) -> dict[str, Any]:
+    trainer = msgspec.structs.asdict(config.trainer)
+    return {
+        **run_identity(config.model, config.schedule(), config.sampling, tasks, held_out),
+        "reward": reward_identity(config.reward),
+        "tasks.prompt_field": config.tasks.prompt_field,
+        "tasks.system": config.tasks.system,
+        **{f"trainer.{key}": value for key, value in trainer.items() if key not in FREE_TRAINER_KEYS},
+    }
+
+
+def share_cores(engine: EngineSpec, trainer: TrainerSpec, cores: int) -> tuple[EngineSpec, TrainerSpec]:
+    """For when they compute at the same time: torch is several times slower on cores that it must share."""
+    half = max(1, cores // 2)
+    return (
+        msgspec.structs.replace(engine, threads=engine.threads or max(1, half // engine.replicas)),
+        msgspec.structs.replace(trainer, threads=trainer.threads or half),
+    )
 
 
 def share_gpus(engine: EngineSpec, trainer: TrainerSpec, gpus: float) -> tuple[EngineSpec, TrainerSpec]:

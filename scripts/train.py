@@ -1,13 +1,14 @@
 """Trains a model with PPO on your tasks and your reward. Copy it and change `reward`.
 
 python scripts/train.py --tasks configs/addition.jsonl --out runs/mine
+ray job submit --working-dir . -- python scripts/train.py --tasks TASKS --reward mine.py:reward --out /data/mine
 """
 
 import argparse
 from pathlib import Path
 
 from engine_launcher import EngineSpec, launch, ray_cluster
-from rollout import BlockingClient, Completion, Sampling, Task, read_tasks, rewards, single_turn
+from rollout import BlockingClient, Completion, Sampling, Task, load_reward, read_tasks, rewards, single_turn
 from trainer_bridge import RayTrainer, Schedule, TrainerSpec, train
 
 
@@ -20,10 +21,13 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--reward", help="file.py:function, in place of the one above")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--gpus", type=float, help="for the engine, and for the trainer; 0.5 shares one GPU")
     options = parser.parse_args()
     tasks = read_tasks(options.tasks)
+    agent = single_turn(load_reward(options.reward) if options.reward else reward, system="Reply with only the number.")
+    print(f"Writing {options.out.resolve()}", flush=True)
 
     with (
         ray_cluster(),
@@ -34,7 +38,7 @@ def main() -> None:
         train(
             client,
             trainer,
-            single_turn(reward, system="Reply with only the number."),
+            agent,
             tasks,
             out=options.out,
             schedule=Schedule(steps=options.steps, groups_per_step=8, group_size=4),

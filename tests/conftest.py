@@ -53,5 +53,5 @@ async def fake(new_fake):
 
 @pytest.fixture
 async def client(fake):
-    async with Client(fake.url, limits=Limits(retries=2, backoff=0)) as client:
+    async with Client(fake.url, limits=Limits(retries=2, backoff=0, outage_timeout=0)) as client:
         yield client

@@ -1,4 +1,4 @@
-"""How far the engines' logprobs are from the trainer's."""
+"""How far the engines' logprobs are from the trainer's, through rounding and through age."""
 
 import numpy as np
 from torch import Tensor
@@ -7,6 +7,7 @@ from rollout.errors import require
 from trainer_bridge.batch import Batch
 
 RATIO_BAND = 0.1
+RATIO_QUANTILES = {"min": 0, "p01": 0.01, "p99": 0.99, "max": 1}
 
 
 def logprob_gap(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[str, float | None]:
@@ -25,4 +26,16 @@ def logprob_gap(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[st
         "logprob_gap_p99": float(np.quantile(gap, 0.99)),
         "logprob_gap_max": float(gap.max()),
         "ratio_out_of_band": float((np.abs(np.expm1(log_ratio)) > RATIO_BAND).mean()),
+    }
+
+
+def staleness(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[str, float]:
+    """Over all sampled tokens: their age in versions, and the trainer's probability over the engine's."""
+    ages = (version - batch.versions[batch.loss_mask]).numpy()
+    log_ratio = (trainer_logprobs.detach().cpu().float() - batch.logprobs)[batch.loss_mask].numpy()
+    quantiles = np.exp(np.quantile(log_ratio, list(RATIO_QUANTILES.values())).astype(np.float64))
+    return {
+        "staleness": float(ages.mean()),
+        "staleness_max": int(ages.max()),
+        **{f"ratio_{name}": float(value) for name, value in zip(RATIO_QUANTILES, quantiles, strict=True)},
     }

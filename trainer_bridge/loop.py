@@ -3,16 +3,17 @@
 import logging
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import msgspec
 
-from rollout.blocking import BlockingClient, examine_blocking
+from rollout.blocking import BlockingClient, BlockingStream, examine_blocking
 from rollout.client import DEFAULT_SAMPLING
 from rollout.episodes import list_tasks
-from rollout.errors import RolloutError, require
+from rollout.errors import RolloutError, StorageError, require
 from rollout.records import Group, Task
 from rollout.run_folder import RunFolder
 from rollout.sampling import Sampling, derive_seed
@@ -20,12 +21,16 @@ from rollout.session import Agent
 from rollout.summary import Summary
 from rollout.weights import HALF_PRECISION_TOLERANCE
 from trainer_bridge.batch import collate
-from trainer_bridge.gap import logprob_gap
+from trainer_bridge.checkpoints import Progress, read_progress, save_checkpoint
+from trainer_bridge.gap import logprob_gap, staleness
+from trainer_bridge.identity import run_identity
+from trainer_bridge.interrupts import uninterrupted
 from trainer_bridge.schedule import Schedule, check_training_sampling
 from trainer_bridge.trainer import Trainer
 from trainer_bridge.weight_sync import WeightSync
 
 Metrics = dict[str, Any]
+COUNTERS = ("retries", "compact_fallbacks", "engine_faults", "restarts")
 
 log = logging.getLogger(__name__)
 
@@ -44,131 +49,188 @@ def train(
 ) -> list[Metrics]:
     """Trains on `tasks`, writes the run folder `out`, and returns each step's metrics.
 
-    Step 0 is before training: it proves the path of the weights, checks the engines, and evaluates the starting model.
+    Step 0 is before training: it proves the path of the weights, checks the engines, and evaluates the starting
+    model. If `out` holds a part of this run, it goes on from the newest checkpoint there.
     """
     require(isinstance(client, BlockingClient), "train() is a plain call, and takes a BlockingClient")
     check_training_sampling(sampling)
-    held_out = list_tasks(eval_tasks)
-    steps = client.stream(
-        agent,
-        tasks,
-        group_size=schedule.group_size,
-        groups_per_step=schedule.groups_per_step,
-        max_staleness=schedule.max_staleness,
-        sampling=sampling,
-        epochs=None,
-        shuffle=True,
-        seed=schedule.seed,
-    )
-    settings = msgspec.to_builtins({"schedule": schedule, "sampling": sampling})
-    history = []
-    with nullcontext(out) if isinstance(out, RunFolder) else RunFolder(out, settings) as folder, closing(steps):
-        run = _Run(client, trainer, folder, schedule, sampling)
+    tasks, held_out = list_tasks(tasks), list_tasks(eval_tasks)
+    require(tasks, "there are no tasks")
+    with ExitStack() as stack:
+        if not isinstance(out, RunFolder):
+            settings = msgspec.to_builtins({"schedule": schedule, "sampling": sampling})
+            identity = run_identity(client._client._model.name, schedule, sampling, tasks, held_out)
+            out = stack.enter_context(RunFolder(out, settings, identity))
+        checkpoint = next(reversed(out.checkpoints()), None)
+        start = read_progress(checkpoint) if checkpoint else None
+        out.write_config()
+        if checkpoint:
+            trainer.load_checkpoint(checkpoint)
+        options = schedule.stream_options() | {"start": start and start.position}
+        stream = stack.enter_context(
+            client.stream(agent, tasks, sampling=sampling, epochs=None, shuffle=True, **options)
+        )
+        weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance)
+        stack.enter_context(closing(weights))
+        run = _Run(client, trainer, weights, out, schedule, sampling, agent, held_out)
         try:
-            for step in range(schedule.steps + 1):
-                with run.step(step) as metrics:
-                    if step:
-                        run.learn(steps)
-                    run.update_engines()
-                    if not step:
-                        run.examine_engines()
-                    if held_out and schedule.is_due(step, schedule.eval_every):
-                        run.evaluate(agent, held_out)
-                history.append(metrics)
+            for metrics in run.steps(stream, start.step if start else 0):
                 if on_step:
                     on_step(metrics)
-        except BaseException:
-            # An engine's fault, or Ctrl-C, should not cost the steps since the last checkpoint.
-            with suppress(Exception):
-                run.save_checkpoint()
+        except StorageError:
             raise
-    return history
+        except BaseException:
+            run.save_what_was_learned()
+            raise
+        return run.history
 
 
 class _Run:
     """The phases of a step. Each adds to that step's metrics."""
 
     def __init__(
-        self, client: BlockingClient, trainer: Trainer, folder: RunFolder, schedule: Schedule, sampling: Sampling
+        self,
+        client: BlockingClient,
+        trainer: Trainer,
+        weights: WeightSync,
+        folder: RunFolder,
+        schedule: Schedule,
+        sampling: Sampling,
+        agent: Agent,
+        held_out: list[Task],
     ) -> None:
+        self.history: list[Metrics] = []
         self._client = client
         self._trainer = trainer
+        self._weights = weights
         self._folder = folder
         self._schedule = schedule
         self._sampling = sampling
-        self._weights = WeightSync(client, trainer, folder.path, sampling.temperature, schedule.probe_tolerance)
-        # The step that the trainer's weights are from, if they are whole and in no checkpoint yet.
-        self._unsaved_step: int | None = None
+        self._agent = agent
+        self._held_out = held_out
+        # What the trainer has learned, if its state is whole and in no checkpoint yet.
+        self._unsaved: Progress | None = None
 
-    @contextmanager
-    def step(self, number: int) -> Iterator[Metrics]:
-        """Writes the step's metrics when it ends, and also if it fails after it has learned."""
-        self._step = number
-        self._metrics: Metrics = {"step": number, "reward": None, "logprob_gap": None, "probe_gap": None}
-        self._worth_recording = False
-        try:
+    def steps(self, stream: BlockingStream, first: int) -> Iterator[Metrics]:
+        self._begin(first)
+        self._start()
+        if not first:
             yield self._metrics
-            self._worth_recording = True
-        finally:
-            if self._worth_recording:
-                counters = self._client.counters
-                self._metrics |= {"retries": counters.retries, "compact_fallbacks": counters.compact_fallbacks}
-                self._folder.add_metrics(self._metrics)
+        for step in range(first + 1, self._schedule.steps + 1):
+            self._begin(step)
+            self._learn(self._collect(stream), stream)
+            with self._timed("update"):
+                self._metrics["probe_gap"] = self._weights.publish(step).probe_gap
+            self._evaluate_if_due()
+            with uninterrupted("this step is saved"):
+                self._write_metrics()
+                if self._schedule.is_due(step, self._schedule.checkpoint_every):
+                    self._save_checkpoint()
+            yield self._metrics
 
-    def learn(self, steps: Iterator[list[Group]]) -> None:
-        with self._timed("generate"):
-            groups = next(steps)
-        self._metrics |= self._record(groups, "train")
-        with self._timed("train"):
+    def save_what_was_learned(self) -> None:
+        """An engine's fault, or Ctrl-C, should not cost the steps since the last checkpoint."""
+        if self._unsaved:
+            log.warning("Saving step %d. The same command goes on from there", self._unsaved.step)
+            try:
+                if self.history[-1]["step"] < self._unsaved.step:
+                    self._write_metrics()
+                self._save_checkpoint()
+            except Exception as error:
+                log.warning("That failed, so it goes on from the checkpoint before: %s", error)
+
+    def _begin(self, step: int) -> None:
+        self._step = step
+        self._metrics: Metrics = {"step": step, "reward": None, "logprob_gap": None, "probe_gap": None}
+
+    def _start(self) -> None:
+        """Brings the engines and the folder to the step that the trainer is at."""
+        with self._timed("update"):
+            self._metrics["probe_gap"] = self._weights.prove(self._step).probe_gap
+        with self._timed("checks"):
+            findings = examine_blocking(self._client, quick=True, tolerance=self._schedule.probe_tolerance)
+        if failures := [f"{check}: {detail}" for check, status, detail in findings if status == "fail"]:
+            raise RolloutError(f"the engines are not fit for training. {'. '.join(failures)}")
+        self.history = self._folder.rewind(self._step or -1)
+        if not self._step:
+            self._evaluate_if_due()
+            self._write_metrics()
+        # The run may have been stopped between this step's learning and its evaluation.
+        elif self.history and "eval_episodes" not in self.history[-1]:
+            self._metrics = self.history[-1]
+            self._evaluate_if_due()
+            self._folder.replace_metrics(self.history)
+
+    def _collect(self, stream: BlockingStream) -> list[Group]:
+        dropped: dict[str, list[Group]] = defaultdict(list)
+        try:
+            with self._timed("generate"):
+                groups = next(stream)
+        except RolloutError:
+            # For their tracebacks.
+            self._save_dropped(stream, dropped)
+            raise
+        if self._step == self._schedule.steps:
+            stream.close()
+        self._save_dropped(stream, dropped)
+        self._folder.write_part(self._step, "train", self._step, groups)
+        self._metrics |= Summary(groups).metrics() | {f"dropped/{why}": len(own) for why, own in dropped.items()}
+        if flat := dropped.get("equal_rewards"):
+            self._metrics["reward_before_filter"] = Summary([*groups, *flat]).metrics()["reward"]
+        return groups
+
+    def _save_dropped(self, stream: BlockingStream, by_reason: dict[str, list[Group]]) -> None:
+        for reason, group in stream.dropped:
+            by_reason[reason].append(group)
+        for reason, groups in by_reason.items():
+            self._folder.write_part(self._step, "dropped", self._step, groups, reason)
+
+    def _learn(self, groups: list[Group], stream: BlockingStream) -> None:
+        with uninterrupted("this training step"), self._timed("train"):
             batch = collate(groups)
-            self._unsaved_step = None
+            self._unsaved = None
             result = self._trainer.step(batch)
-        self._unsaved_step, self._worth_recording = self._step, True
-        self._metrics |= {**result.metrics, **logprob_gap(batch, result.logprobs, version=self._step - 1)}
+            self._unsaved = Progress(self._step, stream.position)
+            self._metrics |= result.metrics
+            self._metrics |= logprob_gap(batch, result.logprobs, self._step - 1)
+            self._metrics |= staleness(batch, result.logprobs, self._step - 1)
         gap = self._metrics["logprob_gap"]
         if gap is not None and not gap <= (self._schedule.probe_tolerance or HALF_PRECISION_TOLERANCE):
             log.warning(
                 "Step %d: logprob_gap is %.3g, so the engines do not sample the trainer's policy", self._step, gap
             )
-        if self._schedule.is_due(self._step, self._schedule.checkpoint_every):
-            with self._timed("checkpoint"):
-                self.save_checkpoint()
 
-    def update_engines(self) -> None:
-        with self._timed("update"):
-            update = self._weights.publish(self._step) if self._step else self._weights.prove(0)
-        self._metrics["probe_gap"] = update.probe_gap
-
-    def examine_engines(self) -> None:
-        with self._timed("checks"):
-            findings = examine_blocking(self._client, quick=True, tolerance=self._schedule.probe_tolerance)
-        if failures := [f"{check}: {detail}" for check, status, detail in findings if status == "fail"]:
-            raise RolloutError(f"the engines are not fit for training. {'. '.join(failures)}")
-
-    def evaluate(self, agent: Agent, tasks: list[Task]) -> None:
-        seed = derive_seed(self._schedule.seed, "eval", self._step)
+    def _evaluate_if_due(self) -> None:
+        schedule = self._schedule
+        if not (self._held_out and schedule.is_due(self._step, schedule.eval_every)):
+            return
         with self._timed("eval"):
             groups = self._client.collect(
-                agent, tasks, group_size=self._schedule.eval_samples, sampling=self._sampling, seed=seed
+                self._agent,
+                self._held_out,
+                group_size=schedule.eval_samples,
+                sampling=self._sampling,
+                seed=derive_seed(schedule.seed, "eval", self._step),
+                episode_timeout=schedule.episode_timeout,
             )
-        self._metrics |= {f"eval_{name}": value for name, value in self._record(groups, "eval").items()}
-
-    def save_checkpoint(self) -> None:
-        if self._unsaved_step is not None:
-            with self._folder.new_checkpoint(self._unsaved_step) as path:
-                self._trainer.save_weights(path)
-            self._unsaved_step = None
-
-    def _record(self, groups: list[Group], split: str) -> Metrics:
-        """Saves episodes and sums them up. What survives many failures is a biased sample, so that stops the run."""
-        self._folder.add_trajectories(groups, self._step, split)
+        self._folder.write_part(self._step, "eval", self._step, groups)
         summary = Summary(groups)
         if summary.first_error:
-            report = f"{summary.failed} of the {summary.episodes} {split} episodes of step {self._step} failed"
-            if summary.failed > self._schedule.max_failed_share * summary.episodes:
+            report = f"{summary.failed} of the {summary.episodes} eval episodes of step {self._step} failed"
+            if summary.failed > schedule.max_failed_share * summary.episodes:
                 raise RolloutError(f"{report}, which is over max_failed_share. The first:\n{summary.first_error}")
             log.warning("%s. The first: %s", report, summary.first_error.strip().splitlines()[-1])
-        return summary.metrics()
+        self._metrics |= {f"eval_{name}": value for name, value in summary.metrics().items()}
+
+    def _write_metrics(self) -> None:
+        self._metrics |= {name: getattr(self._client.counters, name) for name in COUNTERS}
+        self._folder.add_metrics(self._metrics)
+        self.history.append(self._metrics)
+
+    def _save_checkpoint(self) -> None:
+        if self._unsaved:
+            save_checkpoint(self._folder, self._trainer, self._unsaved, self._schedule.keep_checkpoints)
+            self._unsaved = None
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

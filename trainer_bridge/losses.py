@@ -1,5 +1,7 @@
 """Per-token losses. The caller sums them, and divides by the tokens of the whole minibatch."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,18 @@ from torch import Tensor
 def clipped_policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
     ratio = (logprobs - old_logprobs).exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def importance_weights(old_logprobs: Tensor, engine_logprobs: Tensor, correction: str, limit: float) -> Tensor:
+    """How much likelier the trainer finds each token than the engine that sampled it did.
+
+    "truncate" caps that at `limit`, and "mask" gives 0 to tokens beyond `limit` in either direction.
+    """
+    log_ratio = old_logprobs - engine_logprobs
+    if correction == "none":
+        return torch.ones_like(log_ratio)
+    weights = log_ratio.clamp(max=math.log(limit)).exp()
+    return weights.where(log_ratio.abs() <= math.log(limit), 0) if correction == "mask" else weights
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

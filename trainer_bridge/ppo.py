@@ -1,6 +1,7 @@
 """The built-in trainer: PPO, or GRPO through the same steps with other advantages."""
 
 import copy
+import json
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,29 +17,33 @@ from rollout.errors import RolloutError, require
 from rollout.model import load_tokenizer
 from trainer_bridge.advantages import gae, grpo, whiten
 from trainer_bridge.batch import Batch
-from trainer_bridge.losses import clipped_policy_loss, clipped_value_loss, kl_estimate
+from trainer_bridge.losses import clipped_policy_loss, clipped_value_loss, importance_weights, kl_estimate
 from trainer_bridge.micro_batches import MicroBatch, split_by_tokens
+from trainer_bridge.optimizer_files import load_optimizer, save_optimizer
 from trainer_bridge.policy import Policy, read_model
 from trainer_bridge.spec import TrainerSpec
 from trainer_bridge.trainer import StepResult
 
 # In a folder of its own, because engines load every safetensors file that lies beside the model's.
 VALUE_HEAD_FILE = "value_head/weights.safetensors"
+OPTIMIZER_FILE = "trainer/optimizer.safetensors"
+RANDOM_FILE = "trainer/random.json"
 
 
 class Targets(NamedTuple):
     """What stays fixed during a step, each shaped like the batch. Unused ones are None."""
 
     old_logprobs: Tensor
+    engine_logprobs: Tensor
     advantages: Tensor
     old_values: Tensor | None
     returns: Tensor | None
     reference_logprobs: Tensor | None
 
     def of(self, part: MicroBatch) -> "Targets":
-        old_logprobs, advantages, *optional = self
+        old_logprobs, engine_logprobs, advantages, *optional = self
         rest = (None if target is None else part.gather(target) for target in optional)
-        return Targets(part.gather(old_logprobs), part.gather(advantages), *rest)
+        return Targets(part.gather(old_logprobs), part.gather(engine_logprobs), part.gather(advantages), *rest)
 
 
 class PPOTrainer:
@@ -107,6 +112,21 @@ class PPOTrainer:
         if (value_head := Path(folder, VALUE_HEAD_FILE)).exists():
             self.policy.value_head.load_state_dict(load_file(value_head))
 
+    def save_checkpoint(self, folder: Path) -> None:
+        self.save_weights(folder)
+        Path(folder, OPTIMIZER_FILE).parent.mkdir()
+        save_optimizer(self._optimizer, self.policy, Path(folder, OPTIMIZER_FILE))
+        # A step draws nothing else: dropout is off.
+        Path(folder, RANDOM_FILE).write_text(json.dumps(self._random.getstate()))
+
+    def load_checkpoint(self, folder: Path) -> None:
+        for name in (VALUE_HEAD_FILE, OPTIMIZER_FILE, RANDOM_FILE):
+            require(Path(folder, name).is_file(), f"the checkpoint {folder} lacks {name}: restore it")
+        self.load_weights(folder)
+        load_optimizer(self._optimizer, self.policy, Path(folder, OPTIMIZER_FILE))
+        version, state, gauss = json.loads(Path(folder, RANDOM_FILE).read_text())
+        self._random.setstate((version, tuple(state), gauss))
+
     def _split(self, batch: Batch, rows: Sequence[int]) -> list[MicroBatch]:
         parts = split_by_tokens(batch, rows, self.spec.micro_batch_tokens)
         return [MicroBatch(part, batch.select(part), self._device) for part in parts]
@@ -123,9 +143,9 @@ class PPOTrainer:
         spec, mask = self.spec, batch.loss_mask
         if spec.algorithm == "grpo":
             advantages = grpo(batch.rewards, batch.group_index, batch.episode_index)[:, None] * mask
-            return Targets(logprobs, advantages, None, None, reference)
+            return Targets(logprobs, batch.logprobs, advantages, None, None, reference)
         advantages, returns = gae(batch.rewards, values, mask, spec.gamma, spec.gae_lambda)
-        return Targets(logprobs, whiten(advantages, mask), values, returns, reference)
+        return Targets(logprobs, batch.logprobs, whiten(advantages, mask), values, returns, reference)
 
     def _update(self, minibatch: Sequence[MicroBatch], targets: Targets, outputs: Tensor | None) -> dict[str, float]:
         """One optimizer step on the mean loss of the minibatch's tokens, however they are split up.
@@ -152,10 +172,15 @@ class PPOTrainer:
 
     def _loss_terms(self, logprobs: Tensor, values: Tensor, targets: Targets) -> dict[str, Tensor]:
         spec = self.spec
-        loss = clipped_policy_loss(logprobs, targets.old_logprobs, targets.advantages, spec.clip)
+        # The clip stays around the trainer's own old policy, however old the samples are.
+        weights = importance_weights(
+            targets.old_logprobs, targets.engine_logprobs, spec.correction, spec.correction_limit
+        )
+        loss = weights * clipped_policy_loss(logprobs, targets.old_logprobs, targets.advantages, spec.clip)
         terms = {
             "policy_loss": loss,
             "clip_fraction": (logprobs - targets.old_logprobs).expm1().abs() > spec.clip,
+            "importance_weight": weights,
             "entropy": -targets.old_logprobs,
         }
         if targets.old_values is not None and targets.returns is not None:

@@ -72,6 +72,12 @@ class RayTrainer:
     def load_weights(self, folder: Path) -> None:
         self._call("load_weights", Path(folder).resolve())
 
+    def save_checkpoint(self, folder: Path) -> None:
+        self._call("save_checkpoint", Path(folder).resolve())
+
+    def load_checkpoint(self, folder: Path) -> None:
+        self._call("load_checkpoint", Path(folder).resolve())
+
     def _call(self, method: str, *arguments: object) -> object:
         import ray
 
@@ -94,7 +100,6 @@ def _resolve(spec: TrainerSpec, total: Mapping[str, float]) -> TrainerSpec:
         spec,
         model=str(Path(spec.model).resolve()) if Path(spec.model).is_dir() else spec.model,
         gpus=min(1, total.get("GPU", 0)) if spec.gpus is None else spec.gpus,
-        # The trainer and the engines take turns, so each may use every core.
         threads=spec.threads or max(1, min(int(total.get("CPU", 1)), os.cpu_count() or 1)),
     )
 
@@ -113,5 +118,6 @@ def _reserve(spec: TrainerSpec, node_id: str, total: Mapping[str, float]) -> Any
     raise LaunchError(
         f"the trainer needs {spec.cpus:g} CPUs and {spec.gpus:g} GPUs, but this Ray node has "
         f"{total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs, with {free.get('CPU', 0):g} and "
-        f"{free.get('GPU', 0):g} free. Lower cpus or gpus, for the trainer or the engines: 0.5 shares a GPU"
+        f"{free.get('GPU', 0):g} free. Lower cpus or gpus, for the trainer or the engines: 0.5 shares a GPU. "
+        "The trainer runs on the driver's node, so on a cluster start the driver on a node that has room for it"
     )

@@ -1,10 +1,13 @@
 """How long a run is, and what each of its steps does."""
 
 import logging
+from typing import Any
 
 import msgspec
 
+from rollout.episodes import EPISODE_TIMEOUT
 from rollout.errors import require
+from rollout.failure_budget import check_failed_share
 from rollout.sampling import Sampling
 from rollout.stream import check_stream_settings
 
@@ -12,13 +15,13 @@ log = logging.getLogger(__name__)
 
 
 class Schedule(msgspec.Struct, frozen=True, kw_only=True):
-    """The settings of the training loop.
+    """The settings of the training loop. Those that `Stream` also has mean the same there.
 
     Attributes:
         eval_every: Steps between evaluations. The start and the end are always evaluated.
         eval_samples: Episodes for each held-out task.
-        checkpoint_every: Steps between checkpoints. The end is always saved, and the newest is kept.
-        max_failed_share: The run stops when more than this share of a step's episodes fail.
+        checkpoint_every: Steps between checkpoints. The end is always saved.
+        keep_checkpoints: How many of the newest stay.
         probe_tolerance: Replaces the default of `Client.load_weights`.
     """
 
@@ -26,21 +29,30 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     group_size: int = 8
     groups_per_step: int = 32
     max_staleness: int = 0
+    drop_equal_rewards: bool = False
+    max_refills: int | None = None
+    episode_timeout: float = EPISODE_TIMEOUT
     eval_every: int = 10
     eval_samples: int = 1
     checkpoint_every: int = 50
+    keep_checkpoints: int = 1
     max_failed_share: float = 0.5
     probe_tolerance: float | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_stream_settings(self.group_size, self.groups_per_step, self.max_staleness)
-        for name in ("steps", "eval_every", "eval_samples", "checkpoint_every", "probe_tolerance"):
+        check_stream_settings(
+            self.group_size, self.groups_per_step, self.max_staleness, self.drop_equal_rewards, self.max_refills
+        )
+        check_failed_share(self.max_failed_share)
+        counts = ("steps", "eval_every", "eval_samples", "checkpoint_every", "keep_checkpoints")
+        for name in (*counts, "episode_timeout", "probe_tolerance"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be above 0, not {value}")
-        require(
-            0 <= self.max_failed_share < 1, f"max_failed_share must be from 0 to below 1, not {self.max_failed_share}"
-        )
+
+    def stream_options(self) -> dict[str, Any]:
+        sizes = ("group_size", "groups_per_step", "max_staleness", "drop_equal_rewards", "max_refills")
+        return {name: getattr(self, name) for name in (*sizes, "max_failed_share", "episode_timeout", "seed")}
 
     def is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.steps

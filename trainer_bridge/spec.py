@@ -5,6 +5,7 @@ import msgspec
 from rollout.errors import require, suggest
 
 ALGORITHMS = ("ppo", "grpo")
+CORRECTIONS = ("truncate", "mask", "none")
 DTYPES = ("auto", "float32", "bfloat16")
 
 
@@ -17,6 +18,8 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         epochs: Passes over each step's batch.
         minibatches: Optimizer steps in each pass.
         micro_batch_tokens: Positions in one forward pass, padding included. It sets memory, not the result.
+        correction: How tokens are weighted for having come from older weights, or from an engine that rounds
+            otherwise: "truncate" or "mask" their importance weights at `correction_limit`, or "none".
         kl_coef: The weight of the KL penalty against the starting model, which is kept only if it is above 0.
         dtype: The precision of computation; "auto" is bfloat16 on a GPU. Weights stay float32.
         gpus: What the trainer's actor reserves: up to one GPU. By default one, if the node has any.
@@ -38,6 +41,8 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     value_coef: float = 0.5
     gamma: float = 1.0
     gae_lambda: float = 0.95
+    correction: str = "truncate"
+    correction_limit: float = 2.0
     kl_coef: float = 0.0
     dtype: str = "auto"
     seed: int = 0
@@ -46,7 +51,7 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        for name, valid in (("algorithm", ALGORITHMS), ("dtype", DTYPES)):
+        for name, valid in (("algorithm", ALGORITHMS), ("correction", CORRECTIONS), ("dtype", DTYPES)):
             value = getattr(self, name)
             require(value in valid, f"unknown {name} {value!r}. {suggest(value, valid)}")
         for name in (
@@ -64,4 +69,5 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         for name in ("gamma", "gae_lambda", "gpus"):
             value = getattr(self, name)
             require(value is None or 0 <= value <= 1, f"{name} must be from 0 to 1, not {value}")
+        require(self.correction_limit > 1, f"correction_limit must be above 1, not {self.correction_limit}")
         require(self.threads is None or self.threads > 0, f"threads must be above 0, not {self.threads}")

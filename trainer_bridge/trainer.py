@@ -34,3 +34,11 @@ class Trainer(Protocol):
     def load_weights(self, folder: Path) -> None:
         """Takes the weights in such a folder. The loop uses it once, to prove that updates reach the engines."""
         ...
+
+    def save_checkpoint(self, folder: Path) -> None:
+        """Writes the weights to a new folder, with all else that later steps depend on."""
+        ...
+
+    def load_checkpoint(self, folder: Path) -> None:
+        """Goes on from such a folder."""
+        ...

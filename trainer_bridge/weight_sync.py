@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -9,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from rollout.blocking import BlockingClient
 from rollout.errors import WeightUpdateError
+from rollout.run_folder import EXPORT_PREFIX
+from rollout.storage import writing
 from rollout.weights import HALF_PRECISION_TOLERANCE, WeightUpdate
 from trainer_bridge.trainer import Trainer
 
@@ -21,7 +25,7 @@ WITNESS_TOKENS = 32
 
 
 class WeightSync:
-    """Exports go to a hidden folder under `parent`, and last only until the engines have read them."""
+    """Exports go to a hidden folder under `parent`, where the latest stays for engines that come back."""
 
     def __init__(
         self,
@@ -36,11 +40,12 @@ class WeightSync:
         self._parent = parent
         self._temperature = temperature
         self._tolerance = tolerance
+        self._latest: tempfile.TemporaryDirectory[str] | None = None
 
     def publish(self, version: int) -> WeightUpdate:
-        with self._scratch() as scratch:
-            self._trainer.save_weights(Path(scratch, "weights"))
-            return self._load(Path(scratch, "weights"), version)
+        with self._new_export() as export:
+            self._trainer.save_weights(export)
+            return self._load(export, version)
 
     def prove(self, version: int) -> WeightUpdate:
         """Sends clearly changed weights and then the real ones, as `version`.
@@ -48,16 +53,35 @@ class WeightSync:
         One training step can move logprobs less than bfloat16 rounding does, so its probe would pass an engine
         that ignored the update.
         """
-        with self._scratch() as scratch:
-            original, changed = Path(scratch, "original"), Path(scratch, "changed")
+        with self._new_export() as original:
+            changed = original.with_name("changed")
             self._trainer.save_weights(original)
             try:
                 self._change_trainer(original, changed)
-                self._load(changed, version)
+                proof = self._load(changed, version)
             finally:
                 self._trainer.load_weights(original)
                 restored = self._load(original, version)
+                shutil.rmtree(changed, ignore_errors=True)
+            if proof.left_out:
+                raise WeightUpdateError(" ".join(proof.left_out))
             return restored
+
+    def close(self) -> None:
+        if self._latest:
+            self._latest.cleanup()
+
+    @contextmanager
+    def _new_export(self) -> Iterator[Path]:
+        with writing(self._parent):
+            scratch = tempfile.TemporaryDirectory(prefix=EXPORT_PREFIX, dir=self._parent)
+            try:
+                yield Path(scratch.name, "weights")
+            except BaseException:
+                scratch.cleanup()
+                raise
+        self.close()
+        self._latest = scratch
 
     def _change_trainer(self, original: Path, changed: Path) -> None:
         witness = list(range(WITNESS_TOKENS))
@@ -81,9 +105,6 @@ class WeightSync:
             temperature=self._temperature,
             tolerance=self._tolerance,
         )
-
-    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix=".weights-", dir=self._parent)
 
 
 def write_noisy_copy(source: Path, target: Path, level: float) -> None:

@@ -52,7 +52,7 @@ class EngineConformance:
 
     @pytest.fixture
     def updating_client(self, client: BlockingClient, model: str) -> Iterator[BlockingClient]:
-        if type(client._client._router.engines[0].dialect).load_weights is Dialect.load_weights:
+        if type(client._client._engines[0].dialect).load_weights is Dialect.load_weights:
             pytest.skip("the dialect does not update weights")
         yield client
         client.load_weights(model, 0)
@@ -133,7 +133,7 @@ class EngineConformance:
 
         async def abort_until_continued() -> Completion:
             async with Client(engines, model=model, **self.client_options, **options) as client:
-                dialect = client._router.engines[0].dialect
+                dialect = client._engines[0].dialect
                 if type(dialect).abort is Dialect.abort:
                     pytest.skip("the dialect does not abort")
                 requests: list[Request] = []
@@ -157,11 +157,20 @@ class EngineConformance:
         assert (len(out.token_ids), out.finish_reason) == (200, "length")
         assert_allclose(out.logprobs, Reference(model).of_reply(PROMPT, out.token_ids.tolist()), atol=self.tolerance)
 
+    @pytest.mark.parametrize("client", [{"flush_tokens": 7, "split_requests": True}], ids=str, indirect=True)
+    def test_a_generation_in_parts_is_whole(self, client: BlockingClient, model: str) -> None:
+        out = client.generate(PROMPT, Sampling(max_tokens=30, ignore_eos=True))
+        assert (len(out.token_ids), out.finish_reason, client.counters.cut_short) == (30, "length", 0)
+        assert client.counters.requests == (1 if client._client._engines[0].dialect.flushes else 5)
+        assert_allclose(out.logprobs, Reference(model).of_reply(PROMPT, out.token_ids.tolist()), atol=self.tolerance)
+        self.assert_text(out, out.token_ids.tolist())
+
     @pytest.mark.parametrize(("start", "top_k"), [(1, 0), (1, 1), (150, 5)])
     def test_scores_match_transformers(self, client: BlockingClient, model: str, start: int, top_k: int) -> None:
         if not client._client.can_score:
             pytest.skip("the dialect does not score")
         ids, reference = np.random.default_rng(0).integers(WIDTH - 40, size=200).tolist(), Reference(model)
+        ids[160:162] = 0, WIDTH - 1
         # A cached prefix must not hide positions.
         client.generate(ids, Sampling(max_tokens=1))
         scores = client.score(ids, start=start, top_k=top_k)

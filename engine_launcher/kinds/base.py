@@ -20,8 +20,9 @@ class Replica(NamedTuple):
     weights: str
     api_key: str | None
     admin_key: str | None
-    # The driver's, which the engine inherits.
+    # What the engine inherits: the driver's on its node, and the actor's elsewhere.
     environment: Mapping[str, str]
+    host: str = HOST
 
     @property
     def seed(self) -> str:

@@ -1,10 +1,10 @@
-from engine_launcher.kinds.base import HOST, Command, Kind, Replica
+from engine_launcher.kinds.base import Command, Kind, Replica
 
 
 def command(replica: Replica, port: int) -> Command:
     spec = replica.spec
     arguments = ["-m", "engine_launcher.embedded", replica.weights]
-    arguments += ["--host", HOST, "--port", str(port), "--dtype", spec.dtype, "--seed", replica.seed]
+    arguments += ["--host", replica.host, "--port", str(port), "--dtype", spec.dtype, "--seed", replica.seed]
     if spec.max_model_len:
         arguments += ["--max-model-len", str(spec.max_model_len)]
     return Command(arguments, {"ROLLOUT_API_KEY": replica.api_key or ""})

@@ -16,7 +16,7 @@ def command(replica: Replica, port: int) -> Command:
     spec = replica.spec
     arguments = [
         *("-c", RUN_WITH_KEY, "--model-path", replica.weights),
-        *("--host", HOST, "--port", str(port), "--dtype", spec.dtype, "--random-seed", replica.seed),
+        *("--host", replica.host, "--port", str(port), "--dtype", spec.dtype, "--random-seed", replica.seed),
         *("--log-level-http", "warning"),
     ]
     # Through a file, because a rendezvous port would listen on every interface.

@@ -20,7 +20,7 @@ def command(replica: Replica, port: int) -> Command:
     spec = replica.spec
     arguments = [
         *("-m", "vllm.entrypoints.cli.main", "serve", replica.weights),
-        *("--host", HOST, "--port", str(port), "--dtype", spec.dtype, "--seed", replica.seed),
+        *("--host", replica.host, "--port", str(port), "--dtype", spec.dtype, "--seed", replica.seed),
         *("--served-model-name", spec.model),
         "--enable-scale-out",
         # Otherwise the model's generation config supplies top-k, penalties and a length limit.
@@ -36,8 +36,15 @@ def command(replica: Replica, port: int) -> Command:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_API_KEY": replica.api_key or "",
     }
+    if spec.plugin or replica.api_key:
+        paths = [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if spec.plugin:
-        environment |= _plugin_environment(replica)
+        environment["VLLM_PLUGINS"] = _plugin_names(replica)
+    if replica.api_key:
+        arguments += ["--middleware", "rollout_vllm_guard.RequireKey"]
+        # That front end has no middleware.
+        environment["VLLM_USE_RUST_FRONTEND"] = "0"
     if spec.max_model_len:
         arguments += ["--max-model-len", str(spec.max_model_len)]
     if spec.gpus:
@@ -53,17 +60,14 @@ def command(replica: Replica, port: int) -> Command:
     return Command(arguments, environment)
 
 
-def _plugin_environment(replica: Replica) -> dict[str, str]:
+def _plugin_names(replica: Replica) -> str:
     """VLLM_PLUGINS is an allowlist for every kind of plugin, so it must also name those that loaded without it."""
     if "VLLM_PLUGINS" in replica.environment:
         names = replica.environment["VLLM_PLUGINS"].split(",")
     else:
         script = [replica.spec.python or sys.executable, "-P", "-c", LIST_DEFAULT_PLUGINS]
         names = subprocess.check_output(script, env=replica.environment, text=True).splitlines()
-    return {
-        "VLLM_PLUGINS": ",".join(filter(None, dict.fromkeys([*names, PLUGIN_NAME]))),
-        "PYTHONPATH": os.pathsep.join(filter(None, [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)])),
-    }
+    return ",".join(filter(None, dict.fromkeys([*names, PLUGIN_NAME])))
 
 
 KIND = Kind("vllm", command, needs_untied_weights=True)

@@ -18,6 +18,7 @@ class Preferences(NamedTuple):
     encoding: Literal["packed", "pairs"]
     engine_text: bool
     flush_tokens: int | None
+    keep_prefix_cache: bool = False
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
@@ -42,6 +43,8 @@ class Dialect(ABC):
     longest_prompt: int | None = None
     # What the engine called its weights when the dialect was opened.
     version_label: str | None = None
+    # Whether it sends long replies in lines, as the user's `flush_tokens` asks.
+    flushes: bool = False
     # Unless this is set, the client checks every id and logprob that `parse` returns.
     _checks_replies: ClassVar[bool] = False
 
@@ -62,6 +65,10 @@ class Dialect(ABC):
         """Frees a request's slot. By default, closing its connection has to do that."""
         return
 
+    async def wait_for_progress(self) -> None:
+        """Returns once the engine shows that it has computed tokens, for anyone. It is cancelled if none come."""
+        raise NotImplementedError
+
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own ids for `text`, with no special token added, or None if it does not tell."""
         return None
@@ -75,7 +82,7 @@ class Dialect(ABC):
         raise self._cannot_update()
 
     async def load_weights(self, path: str, version: int) -> None:
-        """While paused: loads the weights, clears the prefix cache and sets the version."""
+        """While paused: loads the weights, clears the prefix cache unless the user keeps it, and sets the version."""
         raise self._cannot_update()
 
     async def resume(self) -> None:

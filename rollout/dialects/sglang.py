@@ -74,8 +74,11 @@ class SglangDialect(Dialect):
     route = "/generate"
     _checks_replies = True
 
-    def __init__(self, link: Link, info: _ModelInfo, server: _ServerInfo, context_length: int | None) -> None:
+    def __init__(
+        self, link: Link, preferences: Preferences, info: _ModelInfo, server: _ServerInfo, context_length: int | None
+    ) -> None:
         self._link = link
+        self._flush_cache = not preferences.keep_prefix_cache
         # On a CPU, a seed can kill the server: it needs kernels that may not be installed.
         self._takes_seeds = server.device != "cpu"
         self.longest_prompt = server.max_req_input_len
@@ -89,7 +92,7 @@ class SglangDialect(Dialect):
         if info is None:
             return None
         card, server = await openai.read_model_card(link), await link.get("/server_info", _ServerInfo)
-        return cls(link, info, server or _ServerInfo(), card.max_model_len if card else None)
+        return cls(link, preferences, info, server or _ServerInfo(), card.max_model_len if card else None)
 
     def encode(self, request: Request) -> bytes:
         sampling = request.sampling
@@ -136,13 +139,17 @@ class SglangDialect(Dialect):
     async def abort(self, request_id: str) -> None:
         await self._link.post("/abort_request", {"rid": request_id}, admin=True)
 
+    async def wait_for_progress(self) -> None:
+        # It answers when the scheduler has produced anything, for any request.
+        await self._link.get_text("/health_generate")
+
     async def tokenize(self, text: str) -> list[int] | None:
         return await openai.tokenize(self._link, text)
 
     async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
         parameters = {"max_new_tokens": 0, "temperature": 1.0}
         reply = await self._link.infer(self.route, _request_body(request_id, token_ids, parameters, 0, top_k))
-        return await asyncio.to_thread(_parse_scores, reply, token_ids, top_k)
+        return await asyncio.to_thread(_parse_scores, reply, token_ids, top_k, width)
 
     async def pause(self) -> None:
         try:
@@ -151,7 +158,7 @@ class SglangDialect(Dialect):
             raise RefusedError(f"{error}. To update weights, give SGLang and the client an admin key") from None
 
     async def load_weights(self, path: str, version: int) -> None:
-        body = {"model_path": path, "weight_version": str(version), "flush_cache": True}
+        body = {"model_path": path, "weight_version": str(version), "flush_cache": self._flush_cache}
         reply = await self._link.post("/update_weights_from_disk", body, admin=True)
         if not (isinstance(reply, dict) and reply.get("success")):
             raise EngineError(f"/update_weights_from_disk answered {reply}")
@@ -173,9 +180,11 @@ def _request_body(
     }
 
 
-def _parse_scores(body: bytes, token_ids: list[int], top_k: int) -> Scores:
+def _parse_scores(body: bytes, token_ids: list[int], top_k: int, width: int) -> Scores:
     meta = decode_body(body, _SCORE_DECODER).meta_info
-    if [entry.token_id for entry in meta.input_token_logprobs] != token_ids:
+    # It scores the vocabulary's last id like any other, but reports it as 0.
+    as_reported = [token_id % (width - 1) for token_id in token_ids]
+    if [entry.token_id for entry in meta.input_token_logprobs] not in (token_ids, as_reported):
         raise ReplyError("input_token_logprobs is not about the tokens that were sent")
     # An alternative's -inf arrives as null.
     alternatives = [

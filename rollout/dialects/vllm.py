@@ -1,6 +1,7 @@
 """vLLM's token and control routes, and the compact protocol, which shares them."""
 
 import asyncio
+import re
 from typing import Any, Self
 
 import msgspec
@@ -17,6 +18,8 @@ from rollout.transport import Link
 GENERATE_ROUTE = "/inference/v1/generate"
 COMPACT_ROUTE = "/inference/v1/rollout"
 CACHE_RESET_DELAYS = (0.05, 0.2, 1.0, 3.0, 0.0)
+PROGRESS_POLL = 0.25
+TOKEN_COUNTERS = re.compile(r"^\w+:\w*(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
 # vLLM scores a prompt only while it generates something.
 ONE_TOKEN = Sampling(max_tokens=1)
 
@@ -79,15 +82,21 @@ class VllmDialect(Dialect):
     async def tokenize(self, text: str) -> list[int] | None:
         return await openai.tokenize(self._link, text)
 
+    async def wait_for_progress(self) -> None:
+        first = TOKEN_COUNTERS.findall(await self._link.get_text("/metrics"))
+        while TOKEN_COUNTERS.findall(await self._link.get_text("/metrics")) == first:
+            await asyncio.sleep(PROGRESS_POLL)
+
     async def pause(self) -> None:
         try:
-            await self._link.post("/pause?mode=abort")
+            await self._link.post(f"/pause?mode=abort&clear_cache={not self._preferences.keep_prefix_cache}".lower())
         except RefusedError as error:
             raise RefusedError(f"{error}. To update weights, start vLLM with VLLM_SERVER_DEV_MODE=1") from None
 
     async def load_weights(self, path: str, version: int) -> None:
         await self._link.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
-        await self._reset_prefix_cache()
+        if not self._preferences.keep_prefix_cache:
+            await self._reset_prefix_cache()
         await self._link.post("/update_weight_version", {"new_version": str(version)})
 
     async def resume(self) -> None:
@@ -151,13 +160,14 @@ class CompactDialect(GenerateDialect):
         dialect = await super(GenerateDialect, cls).open(link, preferences) if encodings else None
         if dialect:
             dialect._encoding, dialect._features = encodings[0], offer.features
+            dialect.flushes = "flush" in offer.features
         return dialect
 
     def encode(self, request: Request) -> bytes:
         body = self._body(request, self._preferences.engine_text)
         body["encoding"] = self._encoding
         flush_tokens = self._preferences.flush_tokens
-        if flush_tokens and request.max_tokens > flush_tokens and "flush" in self._features:
+        if flush_tokens and request.max_tokens > flush_tokens and self.flushes:
             body["flush_tokens"] = flush_tokens
         return msgspec.json.encode(body)
 

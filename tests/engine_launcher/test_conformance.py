@@ -55,7 +55,24 @@ class Launched(EngineConformance):
         assert (await post(engines, self.route, {}, headers={}))[0] == 401
 
     def test_the_doctor_skips_nothing(self, client):
-        assert {finding.status for finding in examine_blocking(client)} == {"pass"}
+        assert [finding for finding in examine_blocking(client) if finding.status != "pass"] == []
+
+    async def test_a_busy_engine_shows_progress(self, engines):
+        async with Client(engines) as client, asyncio.timeout(60):
+            progress = asyncio.create_task(client._engines[0].dialect.wait_for_progress())
+            while not progress.done():
+                await client.generate([50], Sampling(max_tokens=50, ignore_eos=True))
+            await progress
+
+    @pytest.mark.parametrize("keep", [False, True])
+    def test_an_old_prefix_serves_new_weights_only_on_request(self, engines, model, next_model, keep):
+        prompt, sampling = list(range(50, 200)), Sampling(max_tokens=8, ignore_eos=True)
+        with BlockingClient(engines, keep_prefix_cache=keep) as client, BlockingClient(engines) as restorer:
+            client.generate(prompt, sampling)
+            assert client.load_weights(next_model, 1, check=Reference(next_model)).verified
+            out = client.generate(prompt, sampling)
+            restorer.load_weights(model, 0)
+        assert (np.abs(out.logprobs - Reference(next_model).of_reply(prompt, out.token_ids)).mean() > 0.05) == keep
 
     def test_the_doctor_names_a_wrong_tokenizer(self, engines, tmp_path):
         build_model(tmp_path)
@@ -66,6 +83,20 @@ class Launched(EngineConformance):
 
 
 class WithSeedsAndMetrics(Launched):
+    @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}])
+    async def test_every_control_route_needs_the_key(self, engines, headers):
+        routes = "collective_rpc update_weight_version update_weights init_weight_transfer_engine pause resume sleep"
+        routes += " reset_prefix_cache abort_requests invocations tokenize"
+        statuses = {route: (await post(engines, f"/{route}", {}, headers))[0] for route in routes.split()}
+        assert statuses == dict.fromkeys(statuses, 401)
+
+    async def test_an_idle_engine_shows_no_progress(self, engines):
+        async with Client(engines) as client:
+            await client.generate([50], Sampling(max_tokens=1))
+            await asyncio.sleep(0.2)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client._engines[0].dialect.wait_for_progress(), 1)
+
     def test_a_seed_repeats_its_sample(self, client):
         first, again, other = (client.generate([50], Sampling(max_tokens=12, seed=seed)) for seed in (1, 1, 2))
         assert first.token_ids.tolist() == again.token_ids.tolist() != other.token_ids.tolist()
@@ -112,7 +143,8 @@ class Compact(WithSeedsAndMetrics):
             while await generated_tokens(engines) < before + 10:
                 await asyncio.sleep(0.002)
             await post(engines, "/pause?mode=keep")
-            with engines.stage_weights(next_model) as (path,):
+            with engines.stage_weights(next_model) as path_for:
+                path = path_for(0)
                 await post(engines, "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
             await post(engines, "/update_weight_version", {"new_version": "1"})
             await post(engines, "/resume")

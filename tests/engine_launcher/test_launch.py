@@ -7,14 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import ray
 
 from engine_launcher import EngineSpec, launch, ray_cluster
 from engine_launcher.process import free_port
 from rollout import BlockingClient, RolloutError, Sampling
-from tests.support.servers import is_alive, wait_for
+from tests.support.servers import descendants, is_alive, listening_on, wait_for
 from trainer_bridge import RayTrainer, TrainerSpec
 
 DEVICES = ["4", "6", "7", "GPU-5a2f0c1e"]
@@ -39,14 +38,6 @@ def stand_in(tmp_path, tiny_model):
     python.write_text(STAND_IN)
     python.chmod(0o755)
     return {"model": tiny_model, "kind": "vllm", "python": str(python), "untie_embeddings": False}
-
-
-def descendants(pid=None):
-    return psutil.Process(pid).children(recursive=True)
-
-
-def listening_on(port):
-    return next(p for p in descendants() if any(c.laddr.port == port and not c.raddr for c in p.net_connections()))
 
 
 class TestWithPretendGpus:

@@ -70,7 +70,7 @@ def test_a_slow_start_names_the_setting_and_leaves_nothing_running(tmp_path):
 
 def test_a_healthy_stranger_on_the_chosen_port_is_not_mistaken_for_the_engine(tmp_path, decoy, monkeypatch):
     ports = iter([decoy, process.free_port()])
-    monkeypatch.setattr(process, "free_port", lambda _: next(ports))
+    monkeypatch.setattr(process, "free_port", lambda *_: next(ports))
     server = start(SERVER.replace("signal.signal", "print"), tmp_path)
     server.stop()
     assert server.port != decoy

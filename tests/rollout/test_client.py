@@ -137,6 +137,7 @@ async def test_a_refusal_is_never_repeated(fake, client, status):
 
 async def test_backoff_grows_and_is_jittered(fake, monkeypatch):
     delays, sleep = [], asyncio.sleep
+    monkeypatch.setattr("rollout.router.MAX_FAILURES_IN_A_ROW", 9)
     fake.default = lambda *_: web.Response(status=500)
     async with Client(fake.url, limits=Limits(retries=3, backoff=1)) as client:
         monkeypatch.setattr(asyncio, "sleep", lambda seconds: (seconds and delays.append(seconds)) or sleep(0))
@@ -235,7 +236,7 @@ async def test_an_engines_own_length_limit_is_reported(fake, client, caplog):
 
 
 async def test_an_abort_too_near_the_context_to_be_continued_keeps_its_tokens(fake, client):
-    client._router.engines[0].dialect.longest_prompt = 3
+    client._engines[0].dialect.longest_prompt = 3
     fake.script.append(reply([5, 6], "abort"))
     out = await client.generate(PROMPT)
     assert (out.token_ids.tolist(), out.finish_reason, len(fake.requests)) == ([5, 6], "length", 1)

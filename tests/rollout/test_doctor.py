@@ -30,7 +30,9 @@ async def failures(fake, embedded_url, tiny_model):
         fake.routes = dict.fromkeys([ROUTE, f"{ROUTE}/score", *(["/tokenize"] * tokenize)], forward)
         async with (
             aiohttp.ClientSession() as http,
-            Client(fake.url, model=model, encoding="pairs", limits=Limits(retries=0)) as client,
+            Client(
+                fake.url, model=model, encoding="pairs", limits=Limits(retries=0, backoff=0, outage_timeout=0)
+            ) as client,
         ):
             return {check: detail for check, status, detail in await examine(client) if status == "fail"}
 

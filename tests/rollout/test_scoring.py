@@ -71,7 +71,7 @@ async def test_one_input_reaches_at_most_two_engines(new_fake):
 
 
 async def test_scoring_that_an_update_interrupts_is_repeated_after_it(fake, client, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollout.weights.DRAIN_GRACE", 0)
+    monkeypatch.setattr("rollout.updates.DRAIN_GRACE", 0)
     fake.script += [hang, scored]
     call = asyncio.create_task(client.score([5, 6]))
     await until(lambda: fake.open_requests)

@@ -1,9 +1,11 @@
 import asyncio
+import re
+import shutil
 
 import pytest
 from aiohttp import web
 
-from rollout import Client, Limits, RolloutError, Sampling, weights
+from rollout import Client, Limits, RolloutError, Sampling, updates
 from tests.support.fake_engine import TOKEN, check_for, fake_weights, hang, reply, until
 
 PROMPT = [10, 11]
@@ -47,12 +49,12 @@ async def test_an_engine_in_doubt_gets_no_requests_until_an_update_succeeds(
     faulty, sound = await new_fake(), await new_fake()
     fault(faulty)
     async with Client([faulty.url, sound.url]) as client:
-        with pytest.raises(RolloutError, match=f"{faulty.url}.*{message}"):
-            await client.load_weights(new_weights, 1, check=check_for(-2.0))
-        assert faulty.calls.count("/collective_rpc") <= 1
-        faulty.requests.clear()
+        (reason,) = (await client.load_weights(new_weights, 1, check=check_for(-2.0))).left_out
+        assert re.search(f"{faulty.url}.*{message}", reason)
+        await asyncio.sleep(0.1)
         outs = await asyncio.gather(*(client.generate(PROMPT) for _ in range(4)))
-        assert not faulty.requests and {out.logprobs[0] for out in outs} == {-2}
+        assert PROMPT not in [request["token_ids"] for request in faulty.requests]
+        assert {out.logprobs[0] for out in outs} == {-2}
 
         faulty.routes, faulty.keeps_cache = {}, False
         await client.load_weights(new_weights, 2, check=check_for(-2.0))
@@ -71,20 +73,21 @@ async def test_held_requests_fail_when_no_engine_passes(fake, client, new_weight
 
     with pytest.raises(RolloutError):
         await client.load_weights(new_weights, 1, check=start_request_then_check)
-    with pytest.raises(RolloutError, match="no engine holds checked weights"):
+    with pytest.raises(RolloutError, match=r"no engine is fit.*did not take version 1"):
         await held[0]
     assert PROMPT not in [request["token_ids"] for request in fake.requests]
 
 
 async def test_an_engine_that_restarted_on_its_old_weights_is_not_believed(fake, client, new_weights):
     await client.load_weights(new_weights, 3)
+    shutil.rmtree(new_weights)
     fake.label = "default"
     with pytest.raises(RolloutError, match=r"restarted.*version default, not 3"):
         await client.generate(PROMPT)
 
 
 async def test_a_full_pool_does_not_hold_up_an_update(fake, new_weights, monkeypatch):
-    monkeypatch.setattr(weights, "DRAIN_GRACE", 0)
+    monkeypatch.setattr(updates, "DRAIN_GRACE", 0)
     fake.script.append(hang)
     async with Client(fake.url, limits=Limits(requests_per_engine=1)) as client:
         running = asyncio.create_task(client.generate(PROMPT))
@@ -98,12 +101,12 @@ async def test_a_cancelled_update_leaves_the_engine_in_doubt(fake, client, new_w
     update = asyncio.create_task(client.load_weights(new_weights, 1))
     await until(lambda: "/collective_rpc" in fake.calls)
     update.cancel()
-    with pytest.raises(RolloutError, match="no engine holds checked weights"):
+    with pytest.raises(RolloutError, match=r"no engine is fit.*did not take version 1"):
         await client.generate(PROMPT)
 
 
 async def test_running_and_parked_requests_go_on_after_the_update(fake, client, new_weights, monkeypatch):
-    monkeypatch.setattr(weights, "DRAIN_GRACE", 0.3)
+    monkeypatch.setattr(updates, "DRAIN_GRACE", 0.3)
 
     async def abort_at_pause(request, body):
         await fake.paused.wait()
@@ -118,6 +121,25 @@ async def test_running_and_parked_requests_go_on_after_the_update(fake, client, 
     assert out.logprobs.tolist() == [-0.5, -0.5, -2, -2]
     assert (await parked).versions.tolist() == [1, 1, 1]
     assert client.counters.retries == 0
+
+
+async def test_a_request_that_arrives_after_the_pause_is_aborted_too(fake, client, new_weights):
+    async def abort_at_second_pause(request, body):
+        await until(lambda: fake.calls.count("/pause") == 2)
+        return reply([5], "abort")
+
+    fake.script.append(abort_at_second_pause)
+    late = asyncio.create_task(client.generate(PROMPT))
+    await until(lambda: fake.open_requests)
+    await client.load_weights(new_weights, 1)
+    assert (await late).versions.tolist() == [0, 1, 1, 1] and not fake.aborted_ids
+
+
+async def test_the_prefix_cache_is_kept_only_on_request(fake, new_weights):
+    async with Client(fake.url, keep_prefix_cache=True) as client:
+        await client.generate(PROMPT)
+        assert (await client.load_weights(new_weights, 1, check=check_for(-2.0))).verified
+        assert (await client.generate(PROMPT)).logprobs[0] == -0.5
 
 
 async def test_a_folder_without_weights_is_refused_before_any_engine_is_touched(fake, client, tmp_path):

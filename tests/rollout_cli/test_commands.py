@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,7 @@ import pytest
 
 from engine_launcher.conformance.models import build_model, build_tokenizer
 from rollout_cli.config_files import SHIPPED
-from tests.support.servers import engine_settings
+from tests.support.servers import engine_settings, wait_for
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 ADDITION = SHIPPED / "addition.jsonl"
@@ -20,6 +22,17 @@ def python(*arguments):
 
 def rollout(*arguments):
     return python("-m", "rollout_cli", *arguments)
+
+
+def start(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-m", "rollout_cli", *map(str, arguments)],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
 
 
 def metrics_of(out):
@@ -40,10 +53,12 @@ def test_train_writes_the_run_folder_and_never_overwrites_it(tiny_model, tmp_pat
     tasks = pandas.read_parquet(tmp_path / "trajectories").groupby("split")["task"].agg(set)
     assert len(tasks["eval"]) == 32 and not tasks["eval"] & tasks["train"]
 
-    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    again = rollout(*command)
-    assert again.returncode == 1 and "already holds" in again.stderr
-    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    other = rollout(*command, "trainer.learning_rate=0.5", "tasks.held_out=3")
+    assert other.returncode == 1 and "learning_rate was 1e-05 and is now 0.5" in other.stderr
+    assert "held-out tasks was '32 tasks" in other.stderr
+    assert "has taken its 2 steps" in rollout(*command).stdout
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
 @pytest.mark.parametrize("launches", [True, False])
@@ -82,10 +97,43 @@ def test_the_math_reward_checks_its_answers_before_anything_starts(tiny_model, t
     assert "tasks.csv, line 3: field 'answer' is 'two'" in result.stderr and not (tmp_path / "o").exists()
 
 
-def test_the_training_script_runs(tiny_model, tmp_path):
-    result = python(SCRIPTS / "train.py", "--model", tiny_model, "--tasks", ADDITION, "--out", tmp_path, "--steps", 1)
-    assert result.returncode == 0, result.stderr
-    assert metrics_of(tmp_path)[1]["logprob_gap"] < 1e-3
+def test_ctrl_c_saves_the_run_and_the_same_command_goes_on(tiny_model, tmp_path):
+    command = ["train", "quickstart", "--out", tmp_path, f"model={tiny_model}", "engine.max_model_len=128"]
+    command += ["stream.max_staleness=1"]
+    with start(*command, "steps=1000") as first:
+        assert any(line.startswith("step   2") for line in first.stdout)
+        os.killpg(first.pid, signal.SIGINT)
+        output, errors = first.communicate()
+    assert first.returncode == 130 and "To go on" in output and "Traceback" not in errors
+    saved = metrics_of(tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [f"step-{saved[-1]['step']:06d}"]
+
+    assert rollout(*command, f"steps={len(saved) + 1}").returncode == 0
+    assert [metrics["step"] for metrics in metrics_of(tmp_path)] == list(range(len(saved) + 2))
+    assert metrics_of(tmp_path)[len(saved)]["logprob_gap"] < 1e-3
+
+
+def test_generate_keeps_what_it_finished_and_plays_failed_groups_again(tiny_model, embedded_url, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "import asyncio, os\n"
+        "async def reward(task, completion):\n"
+        "    if 'FIRST' in os.environ:\n"
+        "        assert task['id'] != 0\n"
+        "        await asyncio.sleep(1000 * (task['id'] > 3))\n"
+        "    return 'FIRST' in os.environ\n"
+    )
+    (tmp_path / "tasks.jsonl").write_text("".join(f'{{"prompt": "one", "id": {n}}}\n' for n in range(6)))
+    out = tmp_path / "out"
+    command = ["generate", "--model", tiny_model, "--url", embedded_url, "--tasks", tmp_path / "tasks.jsonl"]
+    command += ["--out", out, "--group-size", 2, "--max-tokens", 4, "--reward", f"{tmp_path}/reward.py:reward"]
+    with start(*command, FIRST="1") as first:
+        wait_for(lambda: list(out.glob("trajectories/0*")) and len(pandas.read_parquet(out / "trajectories")) == 8)
+        first.kill()
+    assert "3 finished tasks" in rollout(*command).stdout
+    frame = pandas.read_parquet(out / "trajectories").sort_values("task_id")
+    assert frame["reward"].tolist() == [0, 0, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0]
+    assert [(metrics["episodes"], metrics["reward"]) for metrics in metrics_of(out)] == [(12, 0.5)]
+    assert "--group-size was 2 and is now 3" in rollout(*command, "--group-size", 3).stderr
 
 
 def test_the_reward_loop_script_runs(tiny_model, embedded_url):

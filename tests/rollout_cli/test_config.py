@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 
 from engine_launcher import EngineSpec
-from rollout import RolloutError
+from rollout import RolloutError, load_reward
 from rollout.run_folder import RunFolder
 from rollout_cli.config_files import SHIPPED, config_as_saved, load_config
-from rollout_cli.inputs import load_reward
 from rollout_cli.train import share_gpus
 from trainer_bridge import TrainerSpec
 

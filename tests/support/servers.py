@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import psutil
@@ -40,6 +40,18 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def descendants(pid=None):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def listening_on(port):
+    for process in descendants():
+        with suppress(psutil.Error):
+            if any(end.laddr.port == port and end.status == psutil.CONN_LISTEN for end in process.net_connections()):
+                return process
+    raise AssertionError(f"none of our processes listens on port {port}")
 
 
 def engine_settings(kind):

@@ -36,7 +36,7 @@ def test_training_raises_held_out_reward_with_matching_logprobs(embedded_url, ti
     frame = pandas.read_parquet(tmp_path / "trajectories")
     assert not frame.duplicated(["group_id", "sample", "row"]).any()
     assert (frame["versions"].map(max) == frame["step"] - (frame["split"] == "train")).all()
-    last = frame.iloc[-1]
+    last = frame[frame["split"] == "eval"].iloc[-1]
     sampled = last["loss_mask"][1:] == 1
     expected = Reference(tmp_path / "checkpoints" / "step-000020")(last["token_ids"], 0.7)
     assert last["logprobs"][1:][sampled] == pytest.approx(expected[sampled], abs=1e-3)
@@ -81,9 +81,10 @@ def test_a_failed_update_keeps_the_steps_weights_and_metrics(embedded_url, tiny_
         run(embedded_url, tiny_model, tmp_path, steps=5)
     assert (tmp_path / "checkpoints" / "step-000002" / "model.safetensors").exists()
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 2
-    # The engine was left paused, which the next client's update must get over.
+    # The engine may be left paused, which the next client's update must get over.
     monkeypatch.undo()
-    assert run(embedded_url, tiny_model, tmp_path / "next")[-1]["probe_gap"] < 1e-4
+    history = run(embedded_url, tiny_model, tmp_path, steps=2)
+    assert [metrics["step"] for metrics in history if "eval_reward" in metrics] == [0, 2]
 
 
 def test_a_wrong_tokenizer_stops_the_run_before_the_first_step(embedded_url, tmp_path):

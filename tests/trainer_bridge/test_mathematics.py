@@ -8,7 +8,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from trainer_bridge.advantages import gae, grpo, whiten
-from trainer_bridge.losses import clipped_policy_loss, clipped_value_loss, kl_estimate
+from trainer_bridge.losses import clipped_policy_loss, clipped_value_loss, importance_weights, kl_estimate
 
 
 def test_gae_skips_tokens_that_the_model_did_not_sample():
@@ -49,6 +49,15 @@ def test_the_policy_loss_clips_only_where_a_change_would_gain():
     losses.sum().backward()
     assert_close(losses, tensor([-2.4, -1, 3, 1.6, -1.1]))
     assert_close(logprobs.grad, tensor([0, -1, 3, 0, -1.1]))
+
+
+@pytest.mark.parametrize(
+    ("correction", "expected"), [("truncate", [0.1, 0.8, 1.5, 2, 2]), ("mask", [0, 0.8, 1.5, 0, 0]), ("none", [1] * 5)]
+)
+def test_importance_weights(correction, expected):
+    engine = tensor([0.5, 0.5, 0.2, 0.1, 1e-40]).double().log().float()
+    trainer = tensor([0.05, 0.4, 0.3, 0.3, 0.9]).log()
+    assert_close(importance_weights(trainer, engine, correction, 2.0), tensor(expected).float())
 
 
 def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped():

@@ -46,6 +46,8 @@ def test_a_ppo_step_has_the_gradient_of_the_textbook_objective(tiny_model, other
     gradients = record_gradients(trainer)
     groups = random_groups()
     batch = collate(groups)
+    # As if older weights had sampled them, so that some importance weights are over the limit.
+    batch.logprobs[batch.loss_mask] = -8.0
     result = trainer.step(batch)
 
     # The same objective, one unpadded row at a time, on full logits, with GAE as an explicit sum.
@@ -63,7 +65,7 @@ def test_a_ppo_step_has_the_gradient_of_the_textbook_objective(tiny_model, other
     logprobs, values, advantages = torch.cat(logprobs), torch.cat(values), torch.tensor(advantages)
     ratio_to_start = (torch.cat(start_logprobs) - logprobs).exp()
     loss = (
-        -(advantages - advantages.mean()) / advantages.std() * logprobs
+        -(logprobs.detach() + 8).exp().clamp(max=2) * (advantages - advantages.mean()) / advantages.std() * logprobs
         + value_coef * 0.5 * (values - (values.detach() + advantages)) ** 2
         + kl_coef * (ratio_to_start - 1 - ratio_to_start.log())
     )

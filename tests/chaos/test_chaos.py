@@ -1,0 +1,144 @@
+"""A training run on simulated engines, under seeded faults of every kind. `make test-chaos` runs the long one."""
+
+import asyncio
+import json
+import random
+import sys
+from collections import Counter
+
+import numpy as np
+import pandas
+import pytest
+
+from tests.chaos.driver import SAMPLING, SCHEDULE, TASKS, length_of
+from tests.support.simulated_engines import (
+    REPLY_FAULTS,
+    UPDATE_FAULTS,
+    SimulatedCluster,
+    distributions,
+    logits_of,
+    logprobs_of,
+)
+from tests.support.simulated_run import ROOT
+
+ENGINE_FAULTS = ("kill", "freeze", "babble", "forget_weights")
+FAULTS = (*ENGINE_FAULTS, *REPLY_FAULTS, *UPDATE_FAULTS, "kill_driver")
+ENDLESS = 10**6
+
+
+class Chaos:
+    def __init__(self, cluster, model, out, seed):
+        self.cluster, self.model, self.out, self.random = cluster, model, out, random.Random(seed)
+        self.direct = []
+
+    async def start_driver(self, steps=ENDLESS):
+        for index in range(len(self.cluster.engines)):
+            await self.cluster.restart(index)
+        arguments = map(str, (self.cluster.url, self.model, self.out, steps))
+        self.driver = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "tests.chaos.driver", *arguments, stdout=asyncio.subprocess.PIPE, cwd=ROOT
+        )
+
+    async def next_step(self):
+        line = await self.driver.stdout.readline()
+        assert line, "the driver ended by itself"
+        return int(line)
+
+    async def kill_driver(self):
+        self.driver.kill()
+        await self.driver.wait()
+
+    async def strike(self, fault):
+        await asyncio.sleep(self.random.uniform(0, 0.15))
+        engine = self.random.choice(self.cluster.engines)
+        if fault in REPLY_FAULTS:
+            engine.reply_faults.append(fault)
+        elif fault in UPDATE_FAULTS:
+            engine.update_faults.append(fault)
+        elif fault == "kill_driver":
+            await self.kill_driver()
+            self.direct.append(fault)
+            await self.start_driver()
+            await self.next_step()
+        elif not (engine.dead or engine.frozen or engine.babbles):
+            self.direct.append(fault)
+            engine.frozen, engine.babbles = fault == "freeze", fault == "babble"
+            if fault == "kill":
+                await engine.kill()
+            if fault == "forget_weights":
+                engine.forget_weights()
+
+    def struck(self):
+        """Faults that took effect. One that was queued on an engine may have gone with it."""
+        engines = [*self.cluster.engines, *self.cluster.retired]
+        return Counter([*self.direct, *(fault for engine in engines for fault in engine.struck)])
+
+    async def run(self, faults):
+        await self.start_driver()
+        try:
+            step = await self.next_step()
+            while self.struck().total() < faults or set(FAULTS) - set(self.struck()):
+                lacking = [fault for fault in FAULTS if fault not in self.struck()]
+                round_of_faults = FAULTS if self.struck().total() < faults else lacking
+                for fault in self.random.sample(round_of_faults, len(round_of_faults)):
+                    await self.strike(fault)
+                    if self.random.random() < 0.5:
+                        step = await self.next_step()
+            step = max(step, await self.next_step())
+        finally:
+            await self.kill_driver()
+        # Past every step that a killed driver may have saved, and into the second epoch.
+        steps = max(step, max(int(path.name[5:]) for path in self.out.glob("checkpoints/step-*")), 12) + 5
+        await self.start_driver(steps)
+        await self.driver.communicate()
+        assert self.driver.returncode == 0
+        return steps
+
+
+def check_tasks(out, frame, steps):
+    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [entry["step"] for entry in metrics] == list(range(steps + 1))
+    assert not frame.duplicated(["group_id", "sample", "row"]).any()
+    assert set(frame[frame["split"] == "eval"]["step"]) == {*range(0, steps, SCHEDULE.eval_every), steps}
+
+    (checkpoint,) = (out / "checkpoints").iterdir()
+    position = json.loads((checkpoint / "progress.json").read_text())["position"]
+    groups = frame[frame["split"] != "eval"].drop_duplicates("group_id")
+    assert not groups.duplicated(["epoch", "task_id"]).any()
+    assert position["delivered"] == steps * SCHEDULE.groups_per_step == (groups["split"] == "train").sum()
+    assert position["dropped"] == groups["drop_reason"].value_counts().to_dict()
+    assert set(position["dropped"]) == {"failed", "equal_rewards"}
+    pending = Counter(number // len(TASKS) for number in position["pending"])
+    issued = Counter(number // len(TASKS) for number in range(position["issued"]))
+    assert Counter(groups["epoch"]) + pending == issued
+
+    _, learned = json.loads((checkpoint / "learned.json").read_text())
+    trained = groups[groups["split"] == "train"].groupby("step")["token_ids"]
+    assert learned == [sorted(ids[:2].tolist() for ids in own) for _, own in trained]
+
+
+def check_tokens(frame):
+    assert set(frame[frame["status"] == "failed"]["task_id"]) == {7}
+    tables = [distributions(logits_of(version), SAMPLING.temperature) for version in range(frame["step"].max() + 1)]
+    for record in frame.itertuples():
+        versions, sampled = record.versions, record.versions >= 0
+        assert sampled.sum() == length_of(int(record.token_ids[0]) - 3)
+        for version in set(versions[sampled]):
+            expected = logprobs_of(tables[version], record.token_ids)[versions == version]
+            np.testing.assert_allclose(record.logprobs[versions == version], expected, atol=1e-6)
+        if record.split == "train":
+            assert 0 <= record.step - 1 - versions.max() <= record.step - 1 - versions[sampled].min() <= 2
+
+
+@pytest.mark.parametrize(
+    ("seed", "faults"), [(0, 30), *(pytest.param(seed, 200, marks=pytest.mark.chaos) for seed in (1, 2))]
+)
+async def test_every_task_is_accounted_for_once_and_no_token_is_wrong(tiny_model, tmp_path, seed, faults):
+    async with SimulatedCluster(tiny_model, 3, slots=16, seconds_per_token=0.0005) as cluster:
+        chaos = Chaos(cluster, tiny_model, tmp_path, seed)
+        steps = await chaos.run(faults)
+    frame = pandas.read_parquet(tmp_path / "trajectories")
+    print(f"{chaos.struck().total()} faults, {steps} steps, {frame['loss_mask'].map(sum).sum()} tokens", chaos.struck())
+    check_tasks(tmp_path, frame, steps)
+    check_tokens(frame)
+    assert not list(tmp_path.rglob(".*"))
