@@ -94,9 +94,11 @@ def drive_the_other_node(model, next_model, folder):
             np.testing.assert_allclose(out.logprobs, reference.of_reply([50], out.token_ids), atol=1e-3)
         assert len(sends) == 2
         keys = [endpoint.api_key for endpoint in (*endpoints, *engines.endpoints())]
-        ray_logs = Path(ray._private.worker._global_node.get_logs_dir_path())
+        both_nodes = Path(ray._private.worker._global_node.get_temp_dir_path()).parent
     assert Path(folder, "engine-0.log").read_text().count("Serving") == 2
-    for log in (*Path(folder).glob("*.log"), *filter(Path.is_file, ray_logs.rglob("*"))):
+    ray_logs = list(filter(Path.is_file, both_nodes.glob("[ab]/session_2*/logs/**/*")))
+    assert ray_logs
+    for log in (*Path(folder).glob("*.log"), *ray_logs):
         assert not any(key.encode() in log.read_bytes() for key in keys), log
     wait_for(lambda: not list(worker_files.glob("rollout-*")))
 
@@ -121,7 +123,7 @@ def test_a_submitted_job_trains_with_the_users_reward_and_its_output_outlives_it
         return subprocess.run(command, env=cluster, cwd=project, capture_output=True, text=True)
 
     refused = submit("runs/lost")
-    assert refused.returncode and "give an absolute path" in refused.stdout
+    assert refused.returncode and "give an absolute path" in refused.stdout, refused.stdout
     result = submit(tmp_path / "run")
     assert result.returncode == 0, result.stdout
     metrics = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[1])

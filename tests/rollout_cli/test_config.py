@@ -27,7 +27,7 @@ def test_paths_are_relative_to_where_they_were_written():
 
 def test_a_runs_saved_config_reads_back_the_same(tmp_path):
     config = load_config("quickstart", ["seed=3", 'sampling.stop=["a"]'])
-    RunFolder(tmp_path, config_as_saved(config))
+    RunFolder(tmp_path, config_as_saved(config), {})
     assert load_config(str(tmp_path / "config.toml")) == config
 
 

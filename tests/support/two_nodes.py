@@ -20,12 +20,12 @@ def main():
     with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as session:
         cluster = Cluster()
         try:
-            common = {"num_cpus": 2, "temp_dir": session}
-            cluster.add_node(**common, include_dashboard=True, dashboard_port=jobs_port, dashboard_agent_listen_port=0)
+            common = {"num_cpus": 2, "dashboard_agent_listen_port": 0}
+            cluster.add_node(**common, temp_dir=f"{session}/a", include_dashboard=True, dashboard_port=jobs_port)
             os.environ |= {"TMPDIR": str(Path.home() / "worker"), "CUDA_VISIBLE_DEVICES": "GPU-pretend"}
             Path(os.environ["TMPDIR"]).mkdir()
             # Also on 127.0.0.1: with any other address, even a loopback one, Ray listens on every interface.
-            cluster.add_node(**common, num_gpus=1, dashboard_agent_listen_port=0)
+            cluster.add_node(**common, temp_dir=f"{session}/b", num_gpus=1)
             print(cluster.address, f"http://127.0.0.1:{jobs_port}", flush=True)
             sys.stdin.read()
         finally:
