@@ -4,7 +4,7 @@ VENV ?= .venv
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout
 BIN = $(VENV)/bin
 
-.PHONY: install demo lint test test-vllm test-sglang test-chaos benchmark-client benchmark-vllm
+.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos benchmark-client benchmark-vllm
 
 install: $(VENV)/.installed
 
@@ -33,6 +33,9 @@ test-vllm: install
 test-sglang: install
 	PYTHON=$(PYTHON) sh tests/environments/sglang.sh $(ENGINES)/sglang
 	ROLLOUT_SGLANG_PYTHON=$(ENGINES)/sglang/bin/python $(BIN)/pytest -m sglang $(ARGS)
+
+test-faults: install
+	$(BIN)/pytest -m faults $(ARGS)
 
 test-chaos: install
 	$(BIN)/pytest -m chaos -rP --timeout 1800 $(ARGS)

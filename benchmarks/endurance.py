@@ -46,8 +46,8 @@ def main() -> None:
                 agent,
                 [{"prompt": [3 + number] * 100} for number in range(300)],
                 out=Path(folder, "run"),
-                # One more, since the stream closes in the last step.
-                schedule=Schedule(steps=options.steps + 1, group_size=8, groups_per_step=8, max_staleness=2),
+                # A few more, since the stream runs dry in the last steps.
+                schedule=Schedule(steps=options.steps + 3, group_size=8, groups_per_step=8, max_staleness=2),
                 on_step=read,
             )
     print_machine()

@@ -8,6 +8,7 @@ import asyncio
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -49,6 +50,7 @@ class Stream:
         max_staleness: No delivered token is more versions older than the client's. With 0, generation and
             training take turns. Load weights, one version higher, before asking for the next step.
         epochs: Each task is played once per epoch. None goes on for ever.
+        steps: Ends the stream once this many have been delivered, those before `start` included.
         drop_equal_rewards: Replaces groups whose rewards are all equal, since they teach nothing.
         max_refills: Such groups dropped per step, at most; the rest are delivered. By default, four steps' worth.
         max_failed_share: Raises when more than this share of the latest episodes have failed.
@@ -71,6 +73,7 @@ class Stream:
         max_staleness: int = 0,
         sampling: Sampling = DEFAULT_SAMPLING,
         epochs: int | None = 1,
+        steps: int | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         drop_equal_rewards: bool = False,
@@ -80,12 +83,14 @@ class Stream:
         start: Position | None = None,
     ) -> None:
         check_stream_settings(group_size, groups_per_step, max_staleness, drop_equal_rewards, max_refills)
+        require(steps is None or steps >= 1, f"steps must be at least 1, or None, not {steps}")
         seed = seed_or_fresh(start.seed if start and seed is None else seed)
         self._order = TaskOrder(list_tasks(tasks), epochs, shuffle, seed, start)
         self._runner = GroupRunner(client, agent, group_size, sampling, seed, episode_timeout)
         self._failures = FailureBudget(max_failed_share, group_size * groups_per_step)
         self._groups_per_step = groups_per_step
         self._max_staleness = max_staleness
+        self._max_groups = math.inf if steps is None else steps * groups_per_step
         self._max_refills = 0
         if drop_equal_rewards:
             self._max_refills = 4 * groups_per_step if max_refills is None else max_refills
@@ -147,7 +152,8 @@ class Stream:
         return list(step.values())
 
     def _admit(self) -> None:
-        while len(self._places) < self._capacity and not (self._closed or self._error):
+        capacity = min(self._capacity, self._max_groups - self._order.delivered)
+        while len(self._places) < capacity and not (self._closed or self._error):
             if (number := self._order.issue()) is None:
                 return
             lane = Lane()

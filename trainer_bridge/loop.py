@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -170,10 +171,7 @@ class _Run:
             # For their tracebacks.
             self._save_dropped(stream, dropped)
             raise
-        if self._step == self._schedule.steps:
-            stream.close()
         self._save_dropped(stream, dropped)
-        self._folder.write_part(self._step, "train", self._step, groups)
         self._metrics |= Summary(groups).metrics() | {f"dropped/{why}": len(own) for why, own in dropped.items()}
         if flat := dropped.get("equal_rewards"):
             self._metrics["reward_before_filter"] = Summary([*groups, *flat]).metrics()["reward"]
@@ -186,10 +184,12 @@ class _Run:
             self._folder.write_part(self._step, "dropped", self._step, groups, reason)
 
     def _learn(self, groups: list[Group], stream: BlockingStream) -> None:
-        with uninterrupted("this training step"), self._timed("train"):
+        with uninterrupted("this training step"), self._timed("train"), ThreadPoolExecutor(1) as background:
+            saving = background.submit(self._folder.write_part, self._step, "train", self._step, groups)
             batch = collate(groups)
             self._unsaved = None
             result = self._trainer.step(batch)
+            saving.result()
             self._unsaved = Progress(self._step, stream.position)
             self._metrics |= result.metrics
             self._metrics |= logprob_gap(batch, result.logprobs, self._step - 1)

@@ -131,7 +131,11 @@ def check_tokens(frame):
 
 
 @pytest.mark.parametrize(
-    ("seed", "faults"), [(0, 30), *(pytest.param(seed, 200, marks=pytest.mark.chaos) for seed in (1, 2))]
+    ("seed", "faults"),
+    [
+        pytest.param(0, 30, marks=pytest.mark.faults),
+        *(pytest.param(seed, 200, marks=pytest.mark.chaos) for seed in (1, 2)),
+    ],
 )
 async def test_every_task_is_accounted_for_once_and_no_token_is_wrong(tiny_model, tmp_path, seed, faults):
     async with SimulatedCluster(tiny_model, 3, slots=16, seconds_per_token=0.0005) as cluster:

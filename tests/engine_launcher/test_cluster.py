@@ -22,6 +22,8 @@ from engine_launcher.conformance.models import Reference
 from rollout import BlockingClient, Sampling
 from tests.support.servers import descendants, is_alive, wait_for
 
+pytestmark = pytest.mark.faults
+
 RAY = str(Path(sys.executable).with_name("ray"))
 WORKER = "127.0.0.2"
 REPOSITORY = Path(__file__).parents[2]

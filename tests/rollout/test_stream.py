@@ -75,6 +75,11 @@ async def test_the_bound_holds_for_a_consumer_whose_versions_do_not_follow_its_s
     assert delivered == list(range(8))
 
 
+async def test_nothing_is_generated_past_the_last_step(fake, client):
+    stream = Stream(client, answer, TASKS, group_size=1, groups_per_step=2, max_staleness=3, steps=2)
+    assert [ids(groups) async for groups in stream] == [[0, 1], [2, 3]] and len(fake.requests) == 4
+
+
 async def test_equal_rewards_are_replaced_within_the_step_up_to_a_bound(client):
     samples = itertools.count()
 

@@ -97,6 +97,7 @@ def test_the_math_reward_checks_its_answers_before_anything_starts(tiny_model, t
     assert "tasks.csv, line 3: field 'answer' is 'two'" in result.stderr and not (tmp_path / "o").exists()
 
 
+@pytest.mark.faults
 def test_ctrl_c_saves_the_run_and_the_same_command_goes_on(tiny_model, tmp_path):
     command = ["train", "quickstart", "--out", tmp_path, f"model={tiny_model}", "engine.max_model_len=128"]
     command += ["stream.max_staleness=1"]

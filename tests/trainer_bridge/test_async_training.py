@@ -16,7 +16,7 @@ from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
 TEMPERATURE = 0.8
 # Mostly short, with a long one now and then.
 TASKS = [{"prompt": [50 + number], "length": 240 if number % 4 == 3 else 12} for number in range(16)]
-KINDS = ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)]
+KINDS = [pytest.param("embedded", marks=pytest.mark.faults), pytest.param("vllm", marks=pytest.mark.vllm)]
 
 
 async def agent(session, task):
