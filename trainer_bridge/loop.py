@@ -185,8 +185,8 @@ class _Run:
 
     def _learn(self, groups: list[Group], stream: BlockingStream) -> None:
         with uninterrupted("this training step"), self._timed("train"), ThreadPoolExecutor(1) as background:
-            saving = background.submit(self._folder.write_part, self._step, "train", self._step, groups)
             batch = collate(groups)
+            saving = background.submit(self._folder.write_part, self._step, "train", self._step, groups)
             self._unsaved = None
             result = self._trainer.step(batch)
             saving.result()
