@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import random
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from tests.support.simulated_run import SimulatedTrainer, cluster_process
 from trainer_bridge import Schedule, train
 
 EARLY_STEP = 100
-# The counts swing within a step, so each figure is the median of this many.
+# The counts swing within a step, so each figure is the largest of this many.
 WINDOW = 50
 
 
@@ -52,7 +51,7 @@ def main() -> None:
             )
     print_machine()
     for name, values in readings.items():
-        early, late = (statistics.median(values[step - WINDOW + 1 : step + 1]) for step in (EARLY_STEP, options.steps))
+        early, late = (max(values[step - WINDOW + 1 : step + 1]) for step in (EARLY_STEP, options.steps))
         print(f"{name}: {early:.0f} at step {EARLY_STEP}, {late:.0f} at step {options.steps}; ratio {late / early:.3f}")
 
 

@@ -92,7 +92,7 @@ class Supervisor:
 
     def _replica(self, weights: str, is_here: bool, address: str) -> Replica:
         spec, key = self._spec, self._api_key
-        host = HOST if address == ray.util.get_node_ip_address() else address
+        host = HOST if is_here or address == ray.util.get_node_ip_address() else address
         if not is_here:
             key = key or secrets.token_hex(32)
             if spec.python == sys.executable:

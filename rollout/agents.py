@@ -1,7 +1,5 @@
 """Ready agents."""
 
-import asyncio
-import inspect
 from collections.abc import Awaitable, Callable
 
 from rollout.errors import require
@@ -9,6 +7,7 @@ from rollout.records import Completion, Task
 from rollout.reward_values import read_score
 from rollout.session import Agent, Score, Session, encode_task_prompt
 from rollout.tasks import find_prompt
+from rollout.threads import call_user_function
 
 Reward = Callable[[Task, Completion], Score | Awaitable[Score]]
 
@@ -26,20 +25,7 @@ def single_turn(reward: Reward | None, *, prompt_field: str | None = None, syste
         completion = await session.generate(prompt_ids)
         if reward is None:
             return None
-        score: Score | Awaitable[Score]
-        if inspect.iscoroutinefunction(reward):
-            score = reward(task, completion)
-        else:
-            score = await asyncio.to_thread(_call_sync, reward, task, completion)
-        total, parts = read_score(await score if inspect.isawaitable(score) else score)
+        total, parts = read_score(await call_user_function(reward, task, completion))
         return parts or total
 
     return agent
-
-
-def _call_sync(reward: Reward, task: Task, completion: Completion) -> Score | Awaitable[Score]:
-    try:
-        return reward(task, completion)
-    # A future cannot carry it, and would never finish.
-    except StopIteration as error:
-        raise RuntimeError(f"the reward function raised {error!r}") from error

@@ -32,6 +32,10 @@ class RefusedError(RolloutError):
     """An engine refused a request, and would refuse it again."""
 
 
+class NotServedError(RefusedError):
+    """An engine would refuse any request on this route, or with this key."""
+
+
 class WeightUpdateError(RolloutError):
     """An engine could not be shown to hold the weights that it was given."""
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import OrderedDict, deque
 
 from rollout.errors import RolloutError, require
 from rollout.records import Group
@@ -15,36 +15,54 @@ log = logging.getLogger(__name__)
 
 
 class FailureBudget:
-    """Allows `share` of the latest `episodes` to fail."""
+    """Allows `share` of the latest `episodes` to fail, or with None of all so far.
 
-    def __init__(self, share: float, episodes: int) -> None:
+    Groups are counted in the order in which they started, because failures tend to finish first.
+    """
+
+    def __init__(self, share: float, episodes: int | None) -> None:
         check_failed_share(share)
         self._share = share
-        self._window = max(episodes, MIN_WINDOW)
-        self._latest: deque[bool] = deque()
+        self._least = max(episodes or 0, MIN_WINDOW)
+        self._latest: deque[bool] = deque(maxlen=episodes and self._least)
         self._failed = 0
+        # Each episode's error, or None for a group that is still running.
+        self._uncounted: OrderedDict[int, list[str | None] | None] = OrderedDict()
         self._last_error = ""
         self._warned_at = -SECONDS_BETWEEN_WARNINGS
 
-    def add(self, group: Group) -> RolloutError | None:
+    @property
+    def uncounted(self) -> int:
+        return len(self._uncounted)
+
+    def start(self, number: int) -> None:
+        self._uncounted[number] = None
+
+    def finish(self, number: int, group: Group) -> RolloutError | None:
         """The error to stop with, if the budget is now spent."""
-        for episode in group:
-            self._latest.append(episode.error is not None)
-            self._failed += self._latest[-1]
-            if len(self._latest) > self._window:
-                self._failed -= self._latest.popleft()
-            if episode.error is not None:
-                self._last_error = episode.error
-                self._warn()
-        return self._error() if self._failed > self._share * self._window else None
+        if number in self._uncounted:
+            self._uncounted[number] = [episode.error for episode in group]
+        while self._uncounted and (errors := self._uncounted[oldest := next(iter(self._uncounted))]):
+            del self._uncounted[oldest]
+            for error in errors:
+                self._count(error)
+            if self._failed > self._share * max(len(self._latest), self._least):
+                return self._error()
+        return None
 
     def if_all_failed(self) -> RolloutError | None:
         return self._error() if self._failed == len(self._latest) > 0 else None
 
-    def _warn(self) -> None:
-        if time.monotonic() - self._warned_at >= SECONDS_BETWEEN_WARNINGS:
-            self._warned_at = time.monotonic()
-            log.warning("An episode failed: %s", self._last_error.strip().splitlines()[-1])
+    def _count(self, error: str | None) -> None:
+        if len(self._latest) == self._latest.maxlen:
+            self._failed -= self._latest[0]
+        self._latest.append(error is not None)
+        if error is not None:
+            self._failed += 1
+            self._last_error = error
+            if time.monotonic() - self._warned_at >= SECONDS_BETWEEN_WARNINGS:
+                self._warned_at = time.monotonic()
+                log.warning("An episode failed: %s", error.strip().splitlines()[-1])
 
     def _error(self) -> RolloutError:
         return RolloutError(

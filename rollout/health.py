@@ -97,7 +97,8 @@ class Health:
             await asyncio.gather(*signs, return_exceptions=True)
 
     async def _recover(self, engine: Engine) -> None:
-        endpoint, restart = engine.endpoint, not engine.answers
+        # One that fell behind in an update may only be slow.
+        endpoint, restart = engine.endpoint, not (engine.answers or engine.in_doubt)
         self._attempts[engine] = 0
         while engine.fault:
             try:

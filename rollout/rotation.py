@@ -101,7 +101,7 @@ class Rotation:
             log.warning("Engine %s is sound, and gets requests at version %d", engine.endpoint.url, engine.version)
             self.active.append(engine)
         engine.fault = engine.last_recovery_error = self._outage = None
-        engine.failures_in_a_row = 0
+        engine.failures_in_a_row, engine.answers = 0, True
         engine.left.clear()
         self._notify()
 

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from rollout.engine import Counters, Engine
-from rollout.errors import EngineError, RefusedError, ReplyError, UnreachableError, WrongVersionError
+from rollout.errors import EngineError, NotServedError, RefusedError, ReplyError, UnreachableError, WrongVersionError
 from rollout.generation import Generation
 from rollout.lanes import Lane
 from rollout.records import Scores
@@ -37,9 +37,14 @@ class Router:
             engine = (not failed and rotation.take_now(lane)) or await rotation.take(lane, failed)
             try:
                 await engine.run_try(generation, self._limits.request_timeout)
+                if generation.count == count and generation.finish_reason is None:
+                    raise EngineError("it aborted the request before any token")
                 engine.failures_in_a_row = 0
             except RefusedError as error:
-                raise RefusedError(f"engine {engine.endpoint.url}: {error}") from None
+                if not isinstance(error, NotServedError) or rotation.active in ([], [engine]):
+                    raise RefusedError(f"engine {engine.endpoint.url}: {error}") from None
+                fault = EngineError(str(error))
+                rotation.remove(engine, f"refuses all requests: {error}")
             except EngineError as error:
                 fault = error
                 self._blame(engine, error)
@@ -49,9 +54,9 @@ class Router:
                 failed.clear()
             if generation.finish_reason or not rotation.is_open:
                 continue
-            if fault or generation.count == count:
+            if fault:
                 failed.append(engine)
-                await self._back_off(failed, fault or EngineError("it aborted the request before any token"))
+                await self._back_off(failed, fault)
 
     async def score(self, token_ids: list[int], top_k: int) -> Scores:
         rotation = self._rotation

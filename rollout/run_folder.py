@@ -17,7 +17,7 @@ import tomli_w
 
 from rollout.errors import InputError, require
 from rollout.records import Group
-from rollout.storage import PARTIAL, delete, discard, require_lasting, staged, writing
+from rollout.storage import PARTIAL, delete, discard, require_lasting, staged, without_job_folder, writing
 
 FORMAT = 1
 RESULTS = ("metrics.jsonl", "trajectories", "checkpoints")
@@ -42,11 +42,12 @@ class RunFolder:
         require_lasting(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
+            # A file, because on NFS a folder's lock holds only on one machine.
+            descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
             self._release = weakref.finalize(self, os.close, descriptor)
             try:
                 self._lock(descriptor)
-                self._claim(json.loads(json.dumps(identity)))
+                self._claim(json.loads(without_job_folder(json.dumps(identity))))
                 self.logs.mkdir(exist_ok=True)
                 self._config = config
                 if not (self._has_results and (self.path / "config.toml").exists()):

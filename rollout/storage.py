@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from rollout.errors import StorageError, require
 PARTIAL = ".partial"
 # Libraries and Ray wrap the error in their own, so only its words are left to go by.
 NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+_JOB_FOLDER = re.compile(r'/[^"]*?runtime_resources/working_dir_files/[^/"]*')
 
 
 @contextmanager
@@ -59,10 +61,15 @@ def delete(path: Path) -> None:
 
 def require_lasting(path: Path) -> None:
     require(
-        "runtime_resources/working_dir_files" not in path.as_posix(),
+        not _JOB_FOLDER.search(path.as_posix()),
         f"{path} is in Ray's temporary copy of the working directory, which ends with the job: "
         "give an absolute path for the output",
     )
+
+
+def without_job_folder(text: str) -> str:
+    """Each Ray job has its copy of the working directory in another place."""
+    return _JOB_FOLDER.sub(".", text)
 
 
 def _sync(path: Path) -> None:

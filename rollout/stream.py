@@ -24,6 +24,11 @@ from rollout.session import Agent
 from rollout.task_order import Position, TaskOrder
 
 MAX_REPLAYS = 3
+# While the oldest group runs, its successors may be replaced this many times over. Then they wait for it.
+MAX_TURNOVER = 4
+# Starting groups keeps the interpreter busy. So each later step waits this much longer, and the consumer's
+# hand-over to its trainer, or the step that it is waiting for, goes first.
+HEAD_START_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +100,7 @@ class Stream:
         if drop_equal_rewards:
             self._max_refills = 4 * groups_per_step if max_refills is None else max_refills
         self._refills_left = 0
+        self._max_uncounted = (max_staleness + 1) * (MAX_TURNOVER * groups_per_step + self._max_refills)
         # By the number that the order gave each task. A dict keeps the order of admission.
         self._places: dict[int, _Place] = {}
         self._capacity = 0
@@ -154,13 +160,19 @@ class Stream:
     def _admit(self) -> None:
         capacity = min(self._capacity, self._max_groups - self._order.delivered)
         while len(self._places) < capacity and not (self._closed or self._error):
-            if (number := self._order.issue()) is None:
+            if self._failures.uncounted >= self._max_uncounted or (number := self._order.issue()) is None:
                 return
+            self._failures.start(number)
             lane = Lane()
-            self._places[number] = _Place(self._play(number, lane), lane)
+            delay = HEAD_START_SECONDS * (len(self._places) // self._groups_per_step)
+            self._places[number] = _Place(self._play(number, lane, delay), lane)
 
-    def _play(self, number: int, lane: Lane) -> asyncio.Task[Group]:
-        playing = asyncio.create_task(self._runner.run_group(self._order.assignment(number), lane))
+    def _play(self, number: int, lane: Lane, delay: float = 0) -> asyncio.Task[Group]:
+        async def play() -> Group:
+            await asyncio.sleep(delay)
+            return await self._runner.run_group(self._order.assignment(number), lane)
+
+        playing = asyncio.create_task(play())
         playing.add_done_callback(functools.partial(self._on_finished, number))
         return playing
 
@@ -179,7 +191,7 @@ class Stream:
             self._newly_dropped.append(Dropped(reason, group))
         else:
             self._places[number].group = group
-        self._error = self._error or self._failures.add(group)
+        self._error = self._error or self._failures.finish(number, group)
         self._admit()
 
     def _reason_to_drop(self, group: Group) -> str | None:

@@ -11,7 +11,15 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from rollout.errors import EngineError, RefusedError, ReplyError, RolloutError, UnreachableError, require
+from rollout.errors import (
+    EngineError,
+    NotServedError,
+    RefusedError,
+    ReplyError,
+    RolloutError,
+    UnreachableError,
+    require,
+)
 from rollout.fleet import Endpoint
 
 T = TypeVar("T")
@@ -214,7 +222,9 @@ def _status_error(route: str, status: int, body: bytes) -> RolloutError:
     message = f"{route} answered HTTP {status}: {_server_message(body)}"
     if status == 401:
         message += " (pass the engine's API key)"
-    return EngineError(message) if status >= 500 or status in PASSING_STATUSES else RefusedError(message)
+    if status >= 500 or status in PASSING_STATUSES:
+        return EngineError(message)
+    return NotServedError(message) if status < 400 or status in (401, *ABSENT_STATUSES) else RefusedError(message)
 
 
 def _server_message(body: bytes) -> str:

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollout.engine import Engine, answer_within
-from rollout.errors import EngineError, InputError, RefusedError, RolloutError, UnreachableError, WeightUpdateError
+from rollout.errors import EngineError, RefusedError, RolloutError, UnreachableError, WeightUpdateError
 from rollout.fleet import Fleet
 from rollout.rotation import Rotation
 from rollout.transport import Limits
-from rollout.weights import Measurement, Probe, WeightUpdate, Witness
+from rollout.weights import CheckFailed, Measurement, Probe, WeightUpdate, Witness
 
 # How often an update is made, if no engine takes it and they can be brought back.
 UPDATE_ROUNDS = 3
+# How long engines that have taken an update wait for the others, at least.
+STRAGGLER_SECONDS = 15.0
 DRAIN_GRACE = 2.0
 FIRST_DRAIN_WAIT = 0.05
 
@@ -107,15 +109,16 @@ class Updates:
 
         with self._rotation.held():
             tasks = {engine: asyncio.create_task(update(engine)) for engine in paths if engine.answers}
+            unfinished: Exception = EngineError("the update was cancelled")
             try:
                 await self._wait_for_all_but_stragglers(list(tasks.values()))
+                unfinished = UnreachableError("it did not finish in time")
             finally:
-                taken = await self._settle(tasks, weights)
+                taken = await self._settle(tasks, weights, unfinished)
             for task in tasks.values():
                 error = None if task.cancelled() else task.exception()
-                # A fault of the caller's check, not of an engine.
-                if error and (isinstance(error, InputError) or not isinstance(error, RolloutError)):
-                    raise error
+                if error and not isinstance(error, RolloutError):
+                    raise (isinstance(error, CheckFailed) and error.__cause__) or error
             if not taken:
                 return None
             weights.seconds_to_load = time.monotonic() - start
@@ -141,19 +144,20 @@ class Updates:
 
     async def _wait_for_all_but_stragglers(self, tasks: Sequence[asyncio.Task[Measurement | None]]) -> None:
         start, pending = time.monotonic(), set(tasks)
+        patience = min(STRAGGLER_SECONDS, self._limits.stall_timeout)
         while pending:
             done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             if pending and any(task.exception() is None for task in done):
-                await asyncio.wait(pending, timeout=max(self._limits.stall_timeout, time.monotonic() - start))
+                await asyncio.wait(pending, timeout=max(patience, 2 * (time.monotonic() - start)))
                 return
 
     async def _settle(
-        self, tasks: dict[Engine, asyncio.Task[Measurement | None]], weights: _Weights
+        self, tasks: dict[Engine, asyncio.Task[Measurement | None]], weights: _Weights, unfinished: Exception
     ) -> dict[Engine, Measurement | None]:
         """Admits the engines that finished, and removes the others, before anything else can run."""
         taken = {}
         for engine, task in tasks.items():
-            error = task.exception() if task.done() else UnreachableError("it did not finish in time")
+            error = task.exception() if task.done() else unfinished
             task.cancel()
             if error is None:
                 taken[engine], engine.in_doubt, self._current = task.result(), False, weights
@@ -163,6 +167,8 @@ class Updates:
                 reason = str(error) or type(error).__name__
                 self._rotation.remove(engine, f"did not take version {weights.version}: {reason}")
                 engine.interrupt()
+        for engine in [engine for engine in self._rotation.active if taken and engine not in taken]:
+            self._rotation.remove(engine, f"was not sent version {weights.version}")
         await asyncio.gather(*tasks.values(), return_exceptions=True)
         return taken
 

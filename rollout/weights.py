@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollout.engine import Engine
+from rollout.engine import Engine, answer_within
 from rollout.errors import EngineError, InputError, RolloutError, WeightUpdateError
 from rollout.generation import Generation
 from rollout.records import Completion, TokenIds
 from rollout.sampling import Sampling
+from rollout.threads import in_daemon_thread
 
 Check = Callable[[list[int]], Any | Awaitable[Any]]
 
@@ -40,6 +41,10 @@ class WeightUpdate:
     @property
     def verified(self) -> bool:
         return self.probe_gap is not None
+
+
+class CheckFailed(Exception):
+    """Its cause came from the caller's `check`, and is no engine's fault."""
 
 
 class Measurement(NamedTuple):
@@ -123,7 +128,10 @@ class Probe:
         token_ids = [*self.prompt.tolist(), *completion.token_ids.tolist()]
         # A trainer's model is not made for several callers at once.
         async with checking:
-            expected = (await self._expected(token_ids))[-len(completion.logprobs) :]
+            try:
+                expected = (await self._expected(token_ids))[-len(completion.logprobs) :]
+            except Exception as error:
+                raise CheckFailed(f"the check raised {error!r}") from error
         gap = float(np.abs(expected - completion.logprobs).mean())
         if not gap <= self._tolerance(engine):
             raise WeightUpdateError(
@@ -136,13 +144,16 @@ class Probe:
         """Scores are at temperature 1. For any other, they come from the engine that has just passed."""
         if not engine.can_score:
             return None
-        logprobs = passed.expected
-        if self.temperature != 1:
-            try:
-                logprobs = (await engine.score(passed.token_ids, 0, self.timeout)).logprobs[-len(logprobs) :]
-            except RolloutError:
-                return None
-        return Witness(passed.token_ids, logprobs, self._tolerance(engine))
+        if self.temperature == 1:
+            return Witness(passed.token_ids, passed.expected, self._tolerance(engine))
+        with contextlib.suppress(RolloutError):
+            async with answer_within(self.timeout):
+                for _ in range(PROBE_TRIES):
+                    with contextlib.suppress(EngineError):
+                        scores = await engine.score(passed.token_ids, 0, self.timeout)
+                        logprobs = scores.logprobs[-len(passed.expected) :]
+                        return Witness(passed.token_ids, logprobs, self._tolerance(engine))
+        return None
 
     def _tolerance(self, engine: Engine) -> float:
         return tolerance_for(engine.endpoint.dtype) if self.tolerance is None else self.tolerance
@@ -151,7 +162,7 @@ class Probe:
         return await sample_fixed_length(engine, self.prompt, tokens, self.temperature, self.seed, self.timeout)
 
     async def _expected(self, token_ids: list[int]) -> np.ndarray:
-        result = await asyncio.to_thread(self.check, token_ids)
+        result = await in_daemon_thread(lambda: self.check(token_ids))
         if inspect.isawaitable(result):
             result = await result
         # tolist reads a tensor on any device and in any precision.

@@ -37,20 +37,24 @@ class Job:
             for group in kept:
                 self._summary.add(group)
                 done.add(group[0].task_id)
-        self._total = len(tasks)
+        self._total, self._last_done = len(tasks), max(done, default=-1)
         self.remaining = [Assignment(0, *pair) for pair in enumerate(tasks) if pair[0] not in done]
         if done:
             console.print(f"{run.path} has {len(done)} finished tasks, and {len(self.remaining)} are left")
 
     async def play(self, runner: GroupRunner) -> None:
-        failures, earlier_tokens = FailureBudget(MAX_FAILED_SHARE, 8 * runner.group_size), self._summary.tokens
+        failures, earlier_tokens = FailureBudget(MAX_FAILED_SHARE, None), self._summary.tokens
+        # Those before the last finished task are mostly the ones that failed before.
+        for assignment in self.remaining:
+            if assignment.task_id > self._last_done:
+                failures.start(assignment.task_id)
         with progress_bar() as progress:
             bar = progress.add_task("Generating", total=self._total, completed=self._total - len(self.remaining))
 
             def count(group: Group) -> None:
                 self._summary.add(group)
                 progress.advance(bar)
-                if error := failures.add(group):
+                if error := failures.finish(group[0].task_id, group):
                     raise error
 
             async with runner.client as client:

@@ -1,5 +1,6 @@
 """The one training loop: collect, learn, send the weights back."""
 
+import gc
 import logging
 import os
 import time
@@ -14,7 +15,7 @@ import msgspec
 from rollout.blocking import BlockingClient, BlockingStream, examine_blocking
 from rollout.client import DEFAULT_SAMPLING
 from rollout.episodes import list_tasks
-from rollout.errors import RolloutError, StorageError, require
+from rollout.errors import RolloutError, require
 from rollout.records import Group, Task
 from rollout.run_folder import RunFolder
 from rollout.sampling import Sampling, derive_seed
@@ -73,13 +74,12 @@ def train(
         )
         weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance)
         stack.enter_context(closing(weights))
+        stack.callback(gc.unfreeze)
         run = _Run(client, trainer, weights, out, schedule, sampling, agent, held_out)
         try:
             for metrics in run.steps(stream, start.step if start else 0):
                 if on_step:
                     on_step(metrics)
-        except StorageError:
-            raise
         except BaseException:
             run.save_what_was_learned()
             raise
@@ -115,6 +115,8 @@ class _Run:
     def steps(self, stream: BlockingStream, first: int) -> Iterator[Metrics]:
         self._begin(first)
         self._start()
+        # A full collection would walk all of torch's objects, and stop the client for a third of a second each time.
+        gc.freeze()
         if not first:
             yield self._metrics
         for step in range(first + 1, self._schedule.steps + 1):

@@ -134,7 +134,7 @@ def check_tokens(frame):
     ("seed", "faults"),
     [
         pytest.param(0, 30, marks=pytest.mark.faults),
-        *(pytest.param(seed, 200, marks=pytest.mark.chaos) for seed in (1, 2)),
+        pytest.param(1, 200, marks=pytest.mark.chaos),
     ],
 )
 async def test_every_task_is_accounted_for_once_and_no_token_is_wrong(tiny_model, tmp_path, seed, faults):

@@ -136,6 +136,15 @@ def test_no_process_survives_the_driver(stand_in, tmp_path, signal_number):
     wait_for(lambda: not any(map(is_alive, family)), 30)
 
 
+def test_the_callers_sigterm_handler_stays():
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with ray_cluster(cpus=1):
+            assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
 def test_it_joins_the_cluster_that_it_is_in_and_leaves_it_running(stand_in, tmp_path):
     script = (
         "import ray; from engine_launcher import EngineSpec, launch\n"

@@ -146,6 +146,16 @@ async def test_backoff_grows_and_is_jittered(fake, monkeypatch):
     assert [ceiling / 2 < delay < ceiling for delay, ceiling in zip(delays, [1, 2, 4], strict=True)] == [True] * 3
 
 
+@pytest.mark.parametrize("answer", [lambda *_: web.Response(status=404), lambda *_: reply([], "abort")])
+async def test_an_engine_that_turns_every_request_away_leaves_the_rotation(new_fake, answer):
+    broken, working = await new_fake(), await new_fake()
+    broken.default = answer
+    async with Client([broken.url, working.url], limits=Limits(backoff=0)) as client:
+        for _ in range(20):
+            await client.generate(PROMPT)
+    assert client.counters.engine_faults == 1 and client.counters.retries <= 3
+
+
 async def test_a_retry_goes_to_another_engine(new_fake):
     broken, working = await new_fake(), await new_fake()
     broken.default = reset_connection

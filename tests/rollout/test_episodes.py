@@ -136,6 +136,19 @@ async def test_a_sync_reward_does_not_block_the_loop_and_an_async_one_is_awaited
     assert (await waiting)[0][0].reward == 1
 
 
+async def test_hung_rewards_hold_up_neither_other_episodes_nor_updates(client, tmp_path):
+    released = threading.Event()
+    await collect(client, constant, TASKS[:1])
+    try:
+        hung = single_turn(lambda *_: released.wait())
+        (group,) = await collect(client, hung, TASKS[:1], group_size=70, episode_timeout=1)
+        assert {episode.status for episode in group} == {"failed"}
+        assert (await collect(client, constant, TASKS[:1]))[0][0].reward == 1
+        await client.load_weights(fake_weights(tmp_path / "weights", -1.0), 1)
+    finally:
+        released.set()
+
+
 async def test_no_episode_outlives_a_cancelled_call(fake, client):
     fake.default = hang
     call = asyncio.create_task(collect(client, constant, TASKS, group_size=2))

@@ -123,13 +123,46 @@ async def test_a_restarted_engine_that_ignores_the_weights_is_not_readmitted(clu
     assert cluster.retired[1].struck == ["update_ignored"]
 
 
-async def test_an_engine_that_hangs_in_an_update_does_not_hold_up_the_others(cluster, tmp_path):
-    async with connect(cluster) as client:
+async def test_an_engine_that_hangs_in_an_update_is_left_behind_and_brought_back(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollout.updates.STRAGGLER_SECONDS", 0.2)
+    async with connect(cluster, limits={"backoff": 0.001, "stall_timeout": 10**6}) as client:
         cluster.engines[0].update_faults.append("update_hangs")
         (reason,) = (await update(client, tmp_path, 1)).left_out
         assert "did not finish in time" in reason
         await all_in_rotation(client)
     assert [engine.label for engine in cluster.engines] == ["1", "1"]
+
+
+async def test_an_engine_that_returns_while_an_update_drops_it_gets_later_updates(cluster, tmp_path):
+    async with connect(cluster) as client:
+        await update(client, tmp_path, 1)
+        cluster.engines[0].update_faults.append("update_hangs")
+        updating = asyncio.create_task(update(client, tmp_path, 2))
+        await until(client._updates.lock.locked)
+        client._rotation.remove(client._engines[0], "failed three requests")
+        await updating
+        await all_in_rotation(client)
+        assert not (await update(client, tmp_path, 3)).left_out
+    assert [engine.label for engine in cluster.engines] == ["3", "3"]
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, RolloutError])
+async def test_a_cancelled_update_or_a_failed_check_restarts_nothing(cluster, tmp_path, error):
+    async def check(token_ids):
+        if error is RolloutError:
+            raise RolloutError("the trainer died")
+        updating.cancel()
+        await asyncio.sleep(10)
+
+    async with connect(cluster) as client:
+        await update(client, tmp_path, 1)
+        folder = write_weights(tmp_path / "next", logits_of(2))
+        updating = asyncio.create_task(client.load_weights(folder, 2, check=check))
+        with pytest.raises(error, match="^the trainer died$" if error is RolloutError else None):
+            await updating
+        await all_in_rotation(client)
+        assert_right(await client.generate(PROMPT, Sampling(max_tokens=5)), 5)
+    assert not cluster.retired and [engine.label for engine in cluster.engines] == ["1", "1"]
 
 
 @pytest.mark.parametrize("export_is_gone", [False, True])

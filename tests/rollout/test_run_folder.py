@@ -57,6 +57,13 @@ def test_a_folder_with_results_opens_only_for_the_same_run(tmp_path):
     assert RunFolder(tmp_path, {"steps": 2}, {"seed": 1, "stop": ("a",)}).read_metrics() == [{"step": 0}]
 
 
+def test_a_path_in_a_ray_jobs_copy_is_the_same_in_the_next_job(tmp_path):
+    for job in ("a", "b"):
+        identity = {"model": f"/tmp/ray/{job}/runtime_resources/working_dir_files/_ray_pkg_{job}/model"}
+        RunFolder(tmp_path, {}, identity).add_metrics({"step": 0})
+    assert json.loads((tmp_path / "identity.json").read_text())["settings"] == {"model": "./model"}
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with RunFolder(tmp_path, {}, {}), pytest.raises(RolloutError, match="another run"):
         RunFolder(tmp_path, {}, {})

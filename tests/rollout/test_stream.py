@@ -126,6 +126,17 @@ async def test_too_many_failures_stop_the_stream_with_a_traceback(client, epochs
         await anext(stream)
 
 
+async def test_a_minority_of_tasks_that_fail_at_once_does_not_stop_the_stream(client):
+    async def agent(session, task):
+        assert task["id"] % 3
+        await asyncio.sleep(0.02)
+        return 1
+
+    tasks = [{"id": number} for number in range(900)]
+    stream = Stream(client, agent, tasks, group_size=1, groups_per_step=64, max_staleness=3)
+    assert sum([len(groups) async for groups in stream]) == 600
+
+
 async def test_a_position_carries_what_was_in_flight_across_an_epoch(client):
     options = {"group_size": 1, "groups_per_step": 3, "max_staleness": 2, "epochs": 2, "shuffle": True}
     whole = [task_id async for groups in Stream(client, answer, TASKS, seed=5, **options) for task_id in ids(groups)]

@@ -27,10 +27,10 @@ def run(embedded_url, tiny_model):
     return run
 
 
-def before_call(method, number, action):
+def before_calls(method, numbers, action):
     def change(trainer):
         original, calls = getattr(trainer, method), iter(range(1, 100))
-        setattr(trainer, method, lambda argument: (next(calls) == number and action(), original(argument))[1])
+        setattr(trainer, method, lambda argument: (next(calls) in numbers and action(), original(argument))[1])
 
     return change
 
@@ -43,7 +43,7 @@ def test_a_run_that_crashed_ends_where_an_unbroken_one_does(run, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     expected = run(whole)
     with pytest.raises(ZeroDivisionError):
-        run(broken, change=before_call("step", 4, lambda: 1 / 0))
+        run(broken, change=before_calls("step", [4], lambda: 1 / 0))
     assert checkpoints(broken) == [2]
     history = run(broken)
 
@@ -60,16 +60,16 @@ def test_a_run_that_crashed_ends_where_an_unbroken_one_does(run, tmp_path):
 
 def test_ctrl_c_waits_for_the_training_step_and_saves_it(run, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        run(tmp_path, change=before_call("step", 3, lambda: os.kill(os.getpid(), signal.SIGINT)))
+        run(tmp_path, change=before_calls("step", [3], lambda: os.kill(os.getpid(), signal.SIGINT)))
     assert checkpoints(tmp_path) == [2, 3]
     assert [metrics["step"] for metrics in run(tmp_path, steps=4)] == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(("method", "call"), [("save_checkpoint", 2), ("save_weights", 5)])
-def test_a_full_disk_is_named_and_spares_the_last_checkpoint(run, tmp_path, method, call):
+@pytest.mark.parametrize(("failing_saves", "left"), [(range(5, 99), [2]), ([5], [2, 3])], ids=["lasting", "passing"])
+def test_a_full_disk_is_named_and_spares_the_last_checkpoint(run, tmp_path, failing_saves, left):
     with pytest.raises(RolloutError, match="the disk is full"):
-        run(tmp_path, change=before_call(method, call, lambda: Path("/dev/full").write_text("weights")))
-    assert checkpoints(tmp_path) == [2] and not list(tmp_path.rglob(".*"))
+        run(tmp_path, change=before_calls("save_weights", failing_saves, lambda: Path("/dev/full").write_text("0")))
+    assert checkpoints(tmp_path) == left and not list(tmp_path.rglob(".*"))
     assert len(run(tmp_path, steps=3)) == 4
 
 
