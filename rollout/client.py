@@ -8,15 +8,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
+from rollout.chat.recorder import Recorder, check_host
 from rollout.dialects import Preferences
 from rollout.dialects.registry import find_dialects, open_dialect
 from rollout.engine import Connection, Counters, Engine
-from rollout.errors import InputError, RolloutError, UnreachableError, require
+from rollout.errors import ContextFullError, RolloutError, UnreachableError, require
 from rollout.fleet import Endpoint, Fleet, UrlFleet
 from rollout.generation import Generation
 from rollout.health import Health
 from rollout.lanes import Lane
-from rollout.model import Model, Prompt
+from rollout.model import Model, Prompt, read_chat_template
 from rollout.records import Completion, Scores, TokenIds
 from rollout.rotation import Rotation
 from rollout.router import Router
@@ -36,6 +37,7 @@ class Client:
     Args:
         engines: What `launch()` returned, a URL, or several URLs.
         model: The folder or hub name with the model's config and tokenizer. By default, what the engines name.
+        chat_template: Jinja text, or a file of it, in place of the model's template.
         engine: The kind of engine, or "auto".
         api_key: The key for engines that are given by URL.
         admin_key: Their key for control routes, if that is another one.
@@ -45,6 +47,7 @@ class Client:
         split_requests: On routes that cannot flush, asks for `flush_tokens` at a time, to the same end.
         keep_prefix_cache: True lets prefixes that older weights computed serve newer ones.
         send_seeds: False leaves all randomness to the engines.
+        agent_host: The address that `session.base_url` listens on.
         limits: Pool size, deadlines and retries.
     """
 
@@ -53,6 +56,7 @@ class Client:
         engines: Fleet | str | Sequence[str],
         *,
         model: str | os.PathLike[str] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         engine: str = "auto",
         api_key: str | None = None,
         admin_key: str | None = None,
@@ -62,6 +66,7 @@ class Client:
         split_requests: bool = False,
         keep_prefix_cache: bool = False,
         send_seeds: bool = True,
+        agent_host: str = "127.0.0.1",
         limits: Limits | None = None,
     ) -> None:
         require(encoding in ("packed", "pairs"), f"encoding must be 'packed' or 'pairs', not {encoding!r}")
@@ -70,6 +75,9 @@ class Client:
         require(flush_tokens or not split_requests, "split_requests needs flush_tokens, for the size of its parts")
         self._fleet = engines if isinstance(engines, Fleet) else UrlFleet(engines, api_key, admin_key)
         self._model_name = None if model is None else os.fspath(model)
+        self._chat_template = read_chat_template(chat_template) if chat_template else None
+        check_host(agent_host)
+        self._agent_host = agent_host
         self._dialects = find_dialects(engine)
         self._preferences = Preferences(encoding, text == "engine", flush_tokens, keep_prefix_cache)
         self._split_tokens = flush_tokens if split_requests else None
@@ -86,7 +94,7 @@ class Client:
         try:
             connections = [await connect(endpoint) for endpoint in endpoints]
             name = self._model_name or endpoints[0].model or connections[0].dialect.model
-            self._model = await asyncio.to_thread(Model, name)
+            self._model = await asyncio.to_thread(Model, name, self._chat_template)
         except BaseException:
             await pools.close()
             raise
@@ -95,10 +103,13 @@ class Client:
             for index, connection in enumerate(connections)
         ]
         self._context_length = min(filter(None, (c.dialect.context_length for c in connections)), default=None)
+        limits = (c.dialect.longest_prompt for c in connections)
+        self._longest_prompt = min(filter(None, [(self._context_length or 2**31) - 1, *limits]))
         rotation = Rotation(self._engines, self._limits.requests_per_engine, self.counters)
         self._router = Router(rotation, self._limits, self.counters)
         self._updates = Updates(self._fleet, rotation, self._limits)
         self._health = Health(self._fleet, connect, rotation, self._updates, self._limits, self.counters)
+        self._recorder = Recorder(self._agent_host, name)
         self._rotation, self._pools = rotation, pools
         for url, route in self.routes.items():
             log.info("Generating through %s%s", url, route)
@@ -108,6 +119,7 @@ class Client:
         pools, self._pools = self._pools, None
         if pools:
             try:
+                await self._recorder.close()
                 await self._health.close()
                 self._rotation.close()
                 for engine in self._engines:
@@ -234,8 +246,8 @@ class Client:
     def _budget(self, prompt_length: int, sampling: Sampling) -> int:
         if self._context_length is None:
             return int(sampling.max_tokens)
-        if prompt_length >= self._context_length:
-            raise InputError(
+        if prompt_length > self._longest_prompt:
+            raise ContextFullError(
                 f"the prompt has {prompt_length} tokens, which leaves no room in the engines' context of "
                 f"{self._context_length}: shorten it, or give the engines a longer context"
             )

@@ -4,18 +4,18 @@ import asyncio
 import copy
 import itertools
 import secrets
-import time
 import traceback
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollout.client import DEFAULT_SAMPLING, Client
-from rollout.errors import InputError, RolloutError, require
+from rollout.errors import ContextFullError, InputError, RolloutError, require
 from rollout.lanes import Lane
-from rollout.records import Group, Task, Trajectory
-from rollout.reward_values import read_score
+from rollout.records import Group, Row, Task, Trajectory
+from rollout.rewards.groups import Gathering
+from rollout.rewards.values import Score, read_score
 from rollout.sampling import Sampling, derive_seed
 from rollout.session import Agent, Session
 
@@ -74,55 +74,74 @@ class GroupRunner:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def run_group(self, assignment: Assignment, lane: Lane) -> Group:
-        group_id = secrets.token_hex(8)
+        group_id, gathering = secrets.token_hex(8), Gathering(self.group_size, self.episode_timeout)
         async with asyncio.TaskGroup() as episodes:
-            samples = [
-                episodes.create_task(self._run_episode(assignment, group_id, sample, Lane(lane)))
-                for sample in range(self.group_size)
-            ]
+            samples = []
+            for sample in range(self.group_size):
+                seed = derive_seed(self.seed, assignment.epoch, assignment.task_id, sample)
+                session = Session(self.client, self.sampling, seed, Lane(lane), gathering, sample)
+                samples.append(episodes.create_task(self._run_episode(session, assignment, group_id, sample)))
         return [sample.result() for sample in samples]
 
-    async def _run_episode(self, assignment: Assignment, group_id: str, sample: int, lane: Lane) -> Trajectory:
+    async def _run_episode(self, session: Session, assignment: Assignment, group_id: str, sample: int) -> Trajectory:
         epoch, task_id, task = assignment
-        session = Session(self.client, self.sampling, derive_seed(self.seed, epoch, task_id, sample), lane)
+        reward, error = None, None
+        parts: dict[str, float] = {}
         try:
-            async with _deadline(self.episode_timeout, lane):
-                # Agents append to a task's messages, which its other episodes must not see.
-                score = await self.agent(session, _copy_containers(task))
-            reward, parts = (None, {}) if score is None else read_score(score)
+            # Agents append to a task's messages, which its other episodes must not see.
+            score = await self._play(session, _copy_containers(task))
+            if not (error := session._hidden_failure):
+                reward, parts = _total(score, session.rows)
         except (Exception, SystemExit, asyncio.CancelledError):
             # A CancelledError that was not meant for this episode comes from a task that the agent awaited.
             if (current := asyncio.current_task()) and current.cancelling():
                 raise
-            return Trajectory(group_id, sample, task_id, task, session.rows, error=traceback.format_exc(), epoch=epoch)
-        return Trajectory(group_id, sample, task_id, task, session.rows, reward, parts, epoch=epoch)
+            error = traceback.format_exc() + (
+                f"\nBefore that:\n{session._hidden_failure}" if session._hidden_failure else ""
+            )
+        finally:
+            session._end()
+        return Trajectory(
+            group_id,
+            sample,
+            task_id,
+            task,
+            session.rows,
+            reward,
+            parts,
+            error,
+            epoch,
+            session.stop_reason,
+            session.messages,
+        )
+
+    async def _play(self, session: Session, task: Task) -> Score | None:
+        try:
+            async with session._lane.deadline(self.episode_timeout) as deadline:
+                return await self.agent(session, task)
+        except TimeoutError as error:
+            if not deadline.expired():
+                raise
+            session.stop_reason = "episode_timeout"
+            message = f"the episode ran past its episode_timeout of {self.episode_timeout:g} s"
+            raise RolloutError(message) from error.__cause__
+        except ContextFullError:
+            # Its turns' rewards are all that it earned. Without any, a reward would have to be made up.
+            if not _turn_rewards(session.rows):
+                raise
+            return None
 
 
-@asynccontextmanager
-async def _deadline(seconds: float, lane: Lane) -> AsyncIterator[None]:
-    """Time in the client's queue does not count: it depends on the other episodes."""
-    loop, start = asyncio.get_running_loop(), time.monotonic()
-    timer: asyncio.TimerHandle
+def _turn_rewards(rows: Iterable[Row]) -> list[float]:
+    return [reward for row in rows for reward in row.turn_rewards if reward is not None]
 
-    def check() -> None:
-        nonlocal timer
-        left = seconds + lane.seconds_queued - (time.monotonic() - start)
-        if left > 0:
-            timer = loop.call_later(max(left, seconds / 100), check)
-        else:
-            timeout.reschedule(0)
 
-    try:
-        async with asyncio.timeout(None) as timeout:
-            timer = loop.call_later(seconds, check)
-            try:
-                yield
-            finally:
-                timer.cancel()
-    except TimeoutError as error:
-        if not timeout.expired():
-            raise
-        raise RolloutError(f"the episode ran past its episode_timeout of {seconds:g} s") from error.__cause__
+def _total(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict[str, float]]:
+    reward, parts = (None, {}) if score is None else read_score(score)
+    if not (of_turns := _turn_rewards(rows)):
+        return reward, parts
+    parts = parts or ({} if reward is None else {"final": reward})
+    return read_score({**parts, "turns": parts.get("turns", 0) + sum(of_turns)})
 
 
 def _copy_containers(task: Task) -> Task:

@@ -12,6 +12,14 @@ class InputError(RolloutError, ValueError):
     """An argument, setting or file cannot be used."""
 
 
+class ContextFullError(InputError):
+    """A prompt leaves no room for a reply."""
+
+
+class TemplateError(InputError):
+    """The model's chat template cannot do what is asked of it."""
+
+
 class EngineError(RolloutError):
     """An engine failed, in a way that another try might not."""
 

@@ -1,7 +1,11 @@
 """What the client remembers about a conversation between its requests."""
 
+import asyncio
 import itertools
+import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -32,6 +36,28 @@ class Lane:
     @property
     def seconds_queued(self) -> float:
         return self._waited + (time.monotonic() - self._waiting_since if self._waiting else 0)
+
+    @asynccontextmanager
+    async def deadline(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
+        """Like `asyncio.timeout`, but waiting does not count: that depends on other conversations."""
+        loop, start = asyncio.get_running_loop(), time.monotonic() - self.seconds_queued
+        timer: asyncio.TimerHandle | None = None
+
+        def check() -> None:
+            nonlocal timer
+            left = seconds - (time.monotonic() - self.seconds_queued - start)
+            if left <= 0:
+                timeout.reschedule(0)
+            elif left < math.inf:
+                timer = loop.call_later(max(left, seconds / 100), check)
+
+        async with asyncio.timeout(None) as timeout:
+            check()
+            try:
+                yield timeout
+            finally:
+                if timer:
+                    timer.cancel()
 
     def settle(self, engine: "Engine") -> None:
         if self._group and not self._home:

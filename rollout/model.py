@@ -1,6 +1,8 @@
 """What the client knows about the model: its output width, and a tokenizer that loads on first use."""
 
+import functools
 import json
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,11 +11,29 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from rollout.errors import InputError, require
+from rollout.errors import InputError, TemplateError, require
 from rollout.records import TokenIds
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int] | TokenIds
+
+
+def task_messages(prompt: str | Messages, system: str | None) -> list[Any]:
+    """Text is a user message. `system` is for prompts that bring none."""
+    messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    return (
+        [{"role": "system", "content": system}, *messages] if system and messages[0]["role"] != "system" else messages
+    )
+
+
+def read_chat_template(template: str | os.PathLike[str]) -> str:
+    """A template's text, or that of the file that it names."""
+    if isinstance(template, str) and ("{%" in template or "{{" in template):
+        return template
+    try:
+        return Path(template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"chat_template is neither Jinja nor a readable file: {error}") from None
 
 
 def read_model_config(model: str) -> dict[str, Any]:
@@ -36,8 +56,10 @@ def read_model_config(model: str) -> dict[str, Any]:
 class Model:
     """Its methods may block, so async code calls them in a thread."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, chat_template: str | None = None) -> None:
         self.name = name
+        self._chat_template = chat_template
+        self._reads_tools = False
         config = read_model_config(name)
         # The output layer is often wider than the tokenizer, and its extra ids can be sampled.
         width = config.get("text_config", {}).get("vocab_size", config.get("vocab_size"))
@@ -55,11 +77,25 @@ class Model:
         with self._loading:
             if self._tokenizer is None:
                 self._tokenizer = load_tokenizer(self.name)
+                if self._chat_template:
+                    self._tokenizer.chat_template = self._chat_template
         return self._tokenizer
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
+
+    @property
+    def template(self) -> str:
+        return str(self.tokenizer.chat_template)
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {token.content: index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self.special_tokens.values())
 
     def encode(self, prompt: str | Messages) -> TokenIds:
         """The ids of a string as it is, or of messages in the chat template."""
@@ -68,22 +104,34 @@ class Model:
 
     def encode_task_prompt(self, prompt: str | Messages, system: str | None) -> TokenIds:
         """Text is a user message. For a model without a chat template, it is a document, with its start token."""
-        if isinstance(prompt, str):
-            if not self.has_chat_template:
-                return self.checked_ids(self.tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt))
-            prompt = [{"role": "user", "content": prompt}]
-        if system and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": system}, *prompt]
-        return self.encode(prompt)
+        if isinstance(prompt, str) and not self.has_chat_template:
+            return self.checked_ids(self.tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt))
+        return self.encode(task_messages(prompt, system))
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, tools: list[dict[str, Any]] | None = None) -> str:
         """The text of `messages` in the chat template, ready for the model's turn."""
-        require(self.has_chat_template, f"{self.name} has no chat template: give its prompts as plain text")
-        from jinja2 import TemplateError
+        if not self.has_chat_template:
+            raise TemplateError(f"{self.name} has no chat template: pass a chat_template, or give prompts as text")
+        text = self._render(messages, tools)
+        if tools and not self._reads_tools:
+            if text == self._render(messages, None):
+                raise TemplateError(
+                    f"the chat template of {self.name} ignores tools, so the model would never see them: "
+                    "pass a chat_template that lists them"
+                )
+            self._reads_tools = True
+        return text
+
+    def _render(self, messages: Messages, tools: list[dict[str, Any]] | None) -> str:
+        import jinja2
 
         try:
-            return str(self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
-        except (TemplateError, TypeError) as error:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    list(messages), tools=tools, add_generation_prompt=True, tokenize=False
+                )
+            )
+        except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the chat template of {self.name} refuses these messages: {error}") from error
 
     def as_id_list(self, prompt: object) -> list[int] | None:

@@ -1,7 +1,7 @@
 """What generation produces: completions, and the trajectories that episodes make of them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -48,6 +48,22 @@ class Completion:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Conversation(Completion):
+    """The last completion of a conversation, with all of its messages. The first `prompt_messages` are the task's."""
+
+    messages: list[dict[str, Any]]
+    prompt_messages: int
+    stop_reason: str
+
+    @classmethod
+    def ending_in(
+        cls, last: Completion, messages: list[dict[str, Any]], prompt_messages: int, stop_reason: str
+    ) -> "Conversation":
+        turn = last.token_ids, last.logprobs, last.text, last.finish_reason, last.version_spans
+        return cls(*turn, messages, prompt_messages, stop_reason)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Scores:
     """Logprobs of given tokens at temperature 1, and of the likeliest `top_k` tokens in their place, best first."""
 
@@ -60,7 +76,9 @@ class Scores:
 class Row:
     """One sequence to train on, prompt included and unshifted.
 
-    `version_spans` cover exactly the sampled tokens. Everywhere else, `logprobs` is NaN.
+    `version_spans` cover exactly the sampled tokens. Everywhere else, `logprobs` is NaN. `text` and
+    `finish_reason` are those of its last turn. For each turn, `turn_ends` has the position after its last token,
+    and `turn_rewards` its own reward, if it was given one.
     """
 
     token_ids: TokenIds
@@ -69,6 +87,9 @@ class Row:
     temperature: float
     text: str
     finish_reason: FinishReason
+    turn_ends: tuple[int, ...]
+    turn_rewards: tuple[float | None, ...]
+    teacher_logprobs: Logprobs | None = None
 
     @classmethod
     def from_turn(cls, prompt_ids: TokenIds, completion: Completion, temperature: float) -> "Row":
@@ -80,6 +101,24 @@ class Row:
             temperature=temperature,
             text=completion.text,
             finish_reason=completion.finish_reason,
+            turn_ends=(len(prompt_ids) + len(completion.token_ids),),
+            turn_rewards=(None,),
+        )
+
+    def leads_to(self, prompt_ids: TokenIds, temperature: float) -> bool:
+        """Whether a turn with this prompt can be trained on in the same sequence."""
+        return (
+            temperature == self.temperature and prompt_ids[: len(self.token_ids)].tobytes() == self.token_ids.tobytes()
+        )
+
+    def extended(self, prompt_ids: TokenIds, completion: Completion) -> "Row":
+        turn = Row.from_turn(prompt_ids, completion, self.temperature)
+        turn.logprobs[: len(self.logprobs)] = self.logprobs
+        return replace(
+            turn,
+            version_spans=self.version_spans + turn.version_spans,
+            turn_ends=self.turn_ends + turn.turn_ends,
+            turn_rewards=self.turn_rewards + turn.turn_rewards,
         )
 
     @property
@@ -98,7 +137,10 @@ class Row:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Trajectory:
-    """One episode. A failed one has its traceback in `error`, no reward, and the rows that it got to."""
+    """One episode. A failed one has its traceback in `error`, no reward, and the rows that it got to.
+
+    `reward` includes those of its turns. `messages` is the conversation of its last chat turn.
+    """
 
     group_id: str
     sample: int
@@ -109,6 +151,8 @@ class Trajectory:
     reward_parts: Mapping[str, float] = field(default_factory=dict)
     error: str | None = None
     epoch: int = 0
+    stop_reason: str | None = None
+    messages: Sequence[Mapping[str, Any]] = ()
 
     @property
     def status(self) -> Literal["ok", "failed"]:

@@ -155,6 +155,7 @@ class Stream:
         self.position = self._order.position()
         if not step:
             raise StopAsyncIteration
+        _warn_if_flat(step.values())
         return list(step.values())
 
     def _admit(self) -> None:
@@ -235,6 +236,14 @@ class Stream:
             log.warning("Groups became too old for max_staleness, and are played again: %s", advice)
         place.replays += 1
         place.group, place.playing = None, self._play(number, place.lane)
+
+
+def _warn_if_flat(groups: Iterable[Group]) -> None:
+    rewards = [episode.reward for group in groups for episode in group if episode.reward is not None]
+    if len(rewards) > 1 and len(set(rewards)) == 1:
+        log.warning(
+            "All %d episodes of a step scored %g, which teaches nothing: check the reward", len(rewards), rewards[0]
+        )
 
 
 def check_stream_settings(

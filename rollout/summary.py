@@ -1,6 +1,6 @@
 """Figures about a set of episodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from rollout.records import Group
@@ -14,6 +14,7 @@ class Summary:
         self.failed = 0
         self.tokens = 0
         self.first_error: str | None = None
+        self._stops: Counter[str] = Counter()
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
         for group in groups:
@@ -25,6 +26,8 @@ class Summary:
             tokens = sum(row.sampled_tokens for row in trajectory.rows)
             self.episodes += 1
             self.tokens += tokens
+            if trajectory.stop_reason:
+                self._stops[trajectory.stop_reason] += 1
             if trajectory.error is not None:
                 self.failed += 1
                 self.first_error = self.first_error or trajectory.error
@@ -34,6 +37,8 @@ class Summary:
             for name, value in trajectory.reward_parts.items():
                 self._observe(f"reward/{name}", value)
             self._observe("length", tokens)
+            self._observe("turns", sum(len(row.turn_ends) for row in trajectory.rows))
+            self._observe("rows", len(trajectory.rows))
             self._observe("truncated", any(row.finish_reason == "length" for row in trajectory.rows))
             reply = b"".join(row.token_ids.tobytes() for row in trajectory.rows)
             self._observe("duplicates", reply in replies)
@@ -44,6 +49,7 @@ class Summary:
         return {
             "reward": None,
             **means,
+            **{f"stop/{reason}": count / self.episodes for reason, count in self._stops.items()},
             "episodes": self.episodes,
             "failed": self.failed,
             "tokens": self.tokens,

@@ -30,6 +30,9 @@ SCHEMA = pa.schema(
         # JSON, like `task`: the `datasets` library cannot read a Parquet map.
         ("reward_parts", pa.string()),
         ("turn_rewards", pa.list_(pa.float64())),
+        ("turn_ends", pa.list_(pa.int32())),
+        ("stop_reason", pa.string()),
+        ("messages", pa.string()),
         ("temperature", pa.float64()),
         ("text", pa.string()),
         ("finish_reason", pa.string()),
@@ -38,6 +41,7 @@ SCHEMA = pa.schema(
         ("loss_mask", pa.list_(pa.int32())),
         ("logprobs", pa.list_(pa.float32())),
         ("versions", pa.list_(pa.int32())),
+        ("teacher_logprobs", pa.list_(pa.float32())),
     ]
 )
 
@@ -53,6 +57,8 @@ def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: st
             for index, row in enumerate(own_rows):
                 records.append({**episode, "row": index, **(_row_fields(row) if row else {})})
                 rows.append(row)
+            if trajectory.messages:
+                records[-1]["messages"] = _as_json(list(trajectory.messages))
     table = pa.Table.from_pylist(records, SCHEMA)
     for name, column in _token_columns(rows).items():
         table = table.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), column)
@@ -72,15 +78,25 @@ def read_trajectories(path: Path) -> list[Group]:
         ]
     groups: dict[str, Group] = {}
     for (group_id, sample), own in itertools.groupby(records, lambda record: (record["group_id"], record["sample"])):
-        first, *others = own
-        rows = tuple(_read_row(record) for record in (first, *others) if record["finish_reason"])
-        task, parts = json.loads(first["task"]), json.loads(first["reward_parts"])
-        groups.setdefault(group_id, []).append(
-            Trajectory(
-                group_id, sample, first["task_id"], task, rows, first["reward"], parts, first["error"], first["epoch"]
-            )
-        )
+        groups.setdefault(group_id, []).append(_read_episode(group_id, sample, list(own)))
     return list(groups.values())
+
+
+def _read_episode(group_id: str, sample: int, records: list[dict[str, Any]]) -> Trajectory:
+    last = records[-1]
+    return Trajectory(
+        group_id,
+        sample,
+        last["task_id"],
+        json.loads(last["task"]),
+        tuple(_read_row(record) for record in records if record["finish_reason"]),
+        last["reward"],
+        json.loads(last["reward_parts"]),
+        last["error"],
+        last["epoch"],
+        last["stop_reason"],
+        json.loads(last["messages"] or "[]"),
+    )
 
 
 def _read_row(record: dict[str, Any]) -> Row:
@@ -88,7 +104,18 @@ def _read_row(record: dict[str, Any]) -> Row:
     edges = [0, *(np.flatnonzero(np.diff(versions)) + 1).tolist(), len(versions)]
     spans = (VersionSpan(int(versions[start]), start, end) for start, end in itertools.pairwise(edges))
     sampled = tuple(span for span in spans if span.version >= 0)
-    return Row(token_ids, logprobs, sampled, record["temperature"], record["text"], record["finish_reason"])
+    teacher = record["teacher_logprobs"]
+    return Row(
+        token_ids,
+        logprobs,
+        sampled,
+        record["temperature"],
+        record["text"],
+        record["finish_reason"],
+        tuple(record["turn_ends"]),
+        tuple(record["turn_rewards"]),
+        None if teacher is None else np.array(teacher, np.float32),
+    )
 
 
 def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
@@ -97,17 +124,27 @@ def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
         "group_id": trajectory.group_id,
         "sample": trajectory.sample,
         "task_id": trajectory.task_id,
-        "task": _storable(json.dumps(dict(trajectory.task), ensure_ascii=False, default=_plain)),
+        "task": _as_json(dict(trajectory.task)),
         "status": trajectory.status,
         "error": trajectory.error and _storable(trajectory.error),
         "reward": trajectory.reward,
         "reward_parts": json.dumps(dict(trajectory.reward_parts)),
         "turn_rewards": [],
+        "turn_ends": [],
+        "stop_reason": trajectory.stop_reason and _storable(str(trajectory.stop_reason)),
     }
 
 
 def _row_fields(row: Row) -> dict[str, Any]:
-    return {"temperature": row.temperature, "text": _storable(row.text), "finish_reason": row.finish_reason}
+    teacher = row.teacher_logprobs
+    return {
+        "temperature": row.temperature,
+        "text": _storable(row.text),
+        "finish_reason": row.finish_reason,
+        "turn_rewards": row.turn_rewards,
+        "turn_ends": row.turn_ends,
+        "teacher_logprobs": None if teacher is None else np.ma.masked_invalid(teacher).tolist(),
+    }
 
 
 def _token_columns(rows: Sequence[Row | None]) -> dict[str, Any]:
@@ -124,6 +161,10 @@ def _token_columns(rows: Sequence[Row | None]) -> dict[str, Any]:
         "versions": pa.array(versions),
     }
     return {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
+
+
+def _as_json(value: object) -> str:
+    return _storable(json.dumps(value, ensure_ascii=False, default=_plain))
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from engine_launcher import EngineSpec
 from rollout import Limits, Sampling
 from rollout.episodes import EPISODE_TIMEOUT
 from rollout.errors import require
+from rollout_cli.inputs import Play
 from trainer_bridge import Schedule, TrainerSpec
 
 
@@ -37,6 +38,8 @@ class StreamSection(Section, frozen=True):
 
 
 class ClientSection(Section, frozen=True):
+    chat_template: str | None = None
+    agent_host: str = "127.0.0.1"
     encoding: Literal["packed", "pairs"] = "packed"
     text: Literal["engine", "local"] = "engine"
     flush_tokens: int = 512
@@ -49,9 +52,16 @@ class ClientSection(Section, frozen=True):
         require(self.flush_tokens >= 1, f"flush_tokens must be at least 1, not {self.flush_tokens}")
 
 
+class TeacherSection(Section, frozen=True):
+    url: str | None = None
+    model: str | None = None
+
+
 class Config(Section, frozen=True, kw_only=True):
     model: str
-    reward: str
+    reward: str | None = None
+    reward_timeout: float | None = None
+    agent: str | None = None
     steps: int
     seed: int = 0
     eval_every: int = 10
@@ -64,16 +74,22 @@ class Config(Section, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     stream: StreamSection = StreamSection()
     client: ClientSection = ClientSection()
+    teacher: TeacherSection = TeacherSection()
     engine: EngineSpec
     trainer: TrainerSpec
 
     def __post_init__(self) -> None:
         self.schedule()
+        require(self.reward or self.agent or self.teacher.url, "the key 'reward' is missing: set it, or 'agent'")
+        require(self.teacher.url or not self.teacher.model, "teacher.url is missing: start one with rollout serve")
         require(self.sampling.temperature > 0, "sampling.temperature must be above 0 for training")
         require(
             self.trainer.algorithm != "grpo" or self.stream.group_size > 1,
             "GRPO compares the samples of a group: set stream.group_size to 2 or more",
         )
+
+    def play(self) -> Play:
+        return Play(self.agent, self.reward, self.reward_timeout, self.tasks.prompt_field, self.tasks.system)
 
     def schedule(self) -> Schedule:
         return Schedule(

@@ -33,12 +33,15 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     _anchor_paths(changes, Path())
     if "tasks.eval" in changes:
         values.pop("tasks.held_out", None)
+    if "agent" in changes:
+        for key in ("reward", "reward_timeout", "tasks.prompt_field", "tasks.system"):
+            values.pop(key, None)
     values |= changes
     origins |= dict.fromkeys(changes, COMMAND_LINE)
 
     for key, value in values.items():
         _check(key, value, origins[key])
-    for key in ("model", "reward", "steps", "tasks.train"):
+    for key in ("model", "steps", "tasks.train"):
         require(key in values, f"{path}: the key {key!r} is missing")
     values |= {key: values[shared] for key, shared in SHARED_KEYS.items() if shared in values}
     try:
@@ -117,10 +120,11 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         if not isinstance(value, str) or not value:
             continue
         is_local_model = key == "model" and anchored(value).is_dir()
-        if key in PATH_KEYS or is_local_model or (key == "engine.python" and "/" in value):
+        is_template_file = key == "client.chat_template" and "{" not in value
+        if key in PATH_KEYS or is_local_model or is_template_file or (key == "engine.python" and "/" in value):
             values[key] = str(anchored(value))
-        elif key == "reward" and (match := re.fullmatch(r"(.+\.py):(.*)", value)):
-            values[key] = f"{anchored(match[1])}:{match[2]}"
+        elif key in ("reward", "agent") and (match := re.fullmatch(r"(?!regex=)(trl=|verl=|)(.+\.py):(.*)", value)):
+            values[key] = f"{match[1]}{anchored(match[2])}:{match[3]}"
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

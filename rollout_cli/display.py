@@ -14,7 +14,8 @@ STEP_FIELDS = {
     "length": "length {:.1f}",
     "logprob_gap": "logprob_gap {:.1e}",
     "probe_gap": "probe_gap {:.1e}",
-    "kl": "kl {:.4f}",
+    "sampled_kl": "kl {:.4f}",
+    "teacher_kl": "teacher_kl {:.4f}",
 }
 
 

@@ -1,21 +1,69 @@
-"""Loads a run's tasks, and checks that they fit its reward before anything starts."""
+"""Loads a run's agent and tasks, and checks that they fit each other before anything starts."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from rollout import Task, read_tasks, rewards
-from rollout.agents import Reward
+from rollout import Task, load_reward, read_tasks, rewards, single_turn
+from rollout.errors import require
+from rollout.rewards.matching import expected_answer
+from rollout.rewards.names import load_function
+from rollout.rewards.numbers import expected_number
+from rollout.rewards.values import Reward
+from rollout.session import Agent
 from rollout.tasks import find_prompt
 
-
-def load_tasks(path: str | Path, prompt_field: str | None, reward: Reward | None) -> list[Task]:
-    def check(task: Task) -> None:
-        find_prompt(task, prompt_field)
-        if reward is rewards.math:
-            rewards.expected_number(task)
-
-    return read_tasks(path, check=check)
+ANSWER_CHECKS: dict[str | None, Callable[[Task], object]] = {
+    "math": expected_answer,
+    "exact": expected_answer,
+    "last_number": expected_number,
+}
 
 
-def reward_identity(name: str | None) -> str | None:
-    """Without a file's folder, which differs in each Ray job."""
-    return name and Path(name).name
+def api_key() -> str | None:
+    return os.environ.get("ROLLOUT_API_KEY") or None
+
+
+class Play(NamedTuple):
+    """What is done with a task: the user's `agent`, or else one turn that `reward` scores."""
+
+    agent: str | None
+    reward: str | None
+    reward_timeout: float | None
+    prompt_field: str | None
+    system: str | None
+
+    def load_agent(self) -> Agent:
+        if self.agent:
+            unused = [name for name, value in self._asdict().items() if name != "agent" and value is not None]
+            require(not unused, f"an agent makes its own prompts and returns its own reward: unset {', '.join(unused)}")
+            return load_function(self.agent, "agent", ("session", "task"))
+        return single_turn(self._load_reward(), prompt_field=self.prompt_field, system=self.system)
+
+    def load_tasks(self, path: str | Path) -> list[Task]:
+        def check(task: Task) -> None:
+            if not self.agent:
+                find_prompt(task, self.prompt_field)
+            if self.reward in ANSWER_CHECKS:
+                ANSWER_CHECKS[self.reward](task)
+
+        return read_tasks(path, check=check)
+
+    def identity(self) -> dict[str, str | None]:
+        code = {"agent": self.agent, "reward": self.reward}
+        # Without a file's folder, which differs in each Ray job.
+        names = {role: Path(name).name if name and ".py:" in name else name for role, name in code.items()}
+        return {**names, "prompt_field": self.prompt_field, "system": self.system}
+
+    def _load_reward(self) -> Reward | None:
+        if not self.reward:
+            return None
+        if self.reward.startswith("model="):
+            require(not self.reward_timeout, "a reward model runs in this process: unset reward_timeout")
+            from trainer_bridge import RewardModel
+
+            model, _, label = self.reward.removeprefix("model=").partition("#")
+            return RewardModel(model, label=label or None, prompt_field=self.prompt_field)
+        reward = load_reward(self.reward)
+        return rewards.isolated(reward, timeout=self.reward_timeout) if self.reward_timeout is not None else reward

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs when it runs, so that help is quick."""
 
+import hashlib
 import os
 import signal
 import sys
@@ -27,7 +28,9 @@ MaxModelLen = Annotated[int | None, typer.Option(help="A context shorter than th
 
 @app.command()
 def train(
-    config: Annotated[str, typer.Argument(help="A TOML file, or a shipped config: quickstart, gsm8k, base.")],
+    config: Annotated[
+        str, typer.Argument(help="A TOML file, or a shipped config: quickstart, recall, sentiment, gsm8k, base.")
+    ],
     overrides: Annotated[list[str] | None, typer.Argument(help="Changes to the config, as key=value.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")] = None,
 ) -> None:
@@ -54,7 +57,12 @@ def generate(
     limit: Annotated[int | None, typer.Option(min=1, help="Use only this many tasks, from the start.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
-    reward: Annotated[str | None, typer.Option(help="math, module:function or file.py:function.")] = None,
+    reward: Annotated[str | None, typer.Option(help="math, exact, file.py:function, ...: see the docs.")] = None,
+    reward_timeout: Annotated[
+        float | None, typer.Option(help="Run the reward in processes, with this deadline.")
+    ] = None,
+    agent: Annotated[str | None, typer.Option(help="file.py:function, in place of one turn and a reward.")] = None,
+    chat_template: Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's template.")] = None,
     prompt_field: Annotated[str | None, typer.Option(help="The field with the prompt, if unusual.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message for every prompt.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Every request's seed derives from this one.")] = 0,
@@ -73,18 +81,19 @@ def generate(
 
     from engine_launcher import EngineSpec, launch
     from engine_launcher.resolve import check_environment
-    from rollout import Client, Fleet, Sampling, load_reward, single_turn
+    from rollout import Client, Fleet, Sampling
     from rollout.blocking import new_event_loop
     from rollout.episodes import EPISODE_TIMEOUT, GroupRunner
     from rollout.fleet import UrlFleet
-    from rollout.model import read_model_config
+    from rollout.model import read_chat_template, read_model_config
     from rollout.run_folder import RunFolder
     from rollout.task_order import fingerprint
     from rollout_cli.generate import Job
-    from rollout_cli.inputs import load_tasks, reward_identity
+    from rollout_cli.inputs import Play, api_key
 
-    reward_function = load_reward(reward) if reward else None
-    task_list = load_tasks(tasks, prompt_field, reward_function)
+    play = Play(agent, reward, reward_timeout, prompt_field, system)
+    agent_function, task_list = play.load_agent(), play.load_tasks(tasks)
+    template = chat_template and read_chat_template(chat_template)
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
     spec = EngineSpec(
         model=model,
@@ -97,13 +106,14 @@ def generate(
         max_model_len=max_model_len,
         seed=seed,
     )
-    fleet: Fleet | None = UrlFleet(url, _api_key()) if url else None
+    fleet: Fleet | None = UrlFleet(url, api_key()) if url else None
     read_model_config(model)
     if not fleet:
         check_environment(spec)
     settings = {
         "model": model,
         "reward": reward,
+        "agent": agent,
         "seed": seed,
         "tasks": {
             "file": str(tasks.resolve()),
@@ -120,23 +130,21 @@ def generate(
         "kind of run": "generate",
         "--model": model,
         "--tasks": fingerprint(task_list),
-        "--reward": reward_identity(reward),
+        **{f"--{name.replace('_', '-')}": value for name, value in play.identity().items()},
+        "--chat-template": template and hashlib.sha256(template.encode()).hexdigest()[:16],
         "--group-size": group_size,
         "--max-tokens": max_tokens,
         "--temperature": temperature,
-        "--prompt-field": prompt_field,
-        "--system": system,
         "--seed": seed,
     }
-    agent = single_turn(reward_function, prompt_field=prompt_field, system=system)
     with ExitStack() as stack:
         run = stack.enter_context(RunFolder(out, msgspec.to_builtins(settings), identity))
         job = Job(run, task_list[:limit])
         if job.remaining:
             run.write_config()
             fleet = fleet or stack.enter_context(launch(spec, log_dir=run.logs))
-            client = Client(fleet, model=model, engine=kind, send_seeds=seeds)
-            runner = GroupRunner(client, agent, group_size, sampling, seed, EPISODE_TIMEOUT)
+            client = Client(fleet, model=model, chat_template=chat_template, engine=kind, send_seeds=seeds)
+            runner = GroupRunner(client, agent_function, group_size, sampling, seed, EPISODE_TIMEOUT)
             stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(job.play(runner))
         job.report()
 
@@ -156,6 +164,7 @@ def serve(
     """Launch engines on loopback and keep them up until Ctrl-C. They ask for ROLLOUT_API_KEY, if it is set."""
     from engine_launcher import EngineSpec, launch
     from rollout_cli.display import console
+    from rollout_cli.inputs import api_key
 
     spec = EngineSpec(
         model=model,
@@ -167,7 +176,7 @@ def serve(
         max_model_len=max_model_len,
     )
     console.print(f"Starting {model}")
-    with launch(spec, log_dir=log_dir, port=port, api_key=_api_key()) as engines:
+    with launch(spec, log_dir=log_dir, port=port, api_key=api_key()) as engines:
         for endpoint in engines.endpoints():
             console.print(f"Serving at {endpoint.url} ({engines.spec.kind}, {engines.spec.dtype})")
         engines.watch()
@@ -184,18 +193,15 @@ def doctor(
     from rollout import BlockingClient, Limits
     from rollout.blocking import examine_blocking
     from rollout_cli.display import console
+    from rollout_cli.inputs import api_key
 
     limits = Limits(retries=1, request_timeout=120, outage_timeout=0)
-    with BlockingClient(url, model=model, engine=kind, api_key=_api_key(), limits=limits) as client:
+    with BlockingClient(url, model=model, engine=kind, api_key=api_key(), limits=limits) as client:
         findings = examine_blocking(client, tolerance=tolerance)
     for check, status, detail in findings:
         console.print(f"{status.upper():<4}  {check}: {detail}", style="red" if status == "fail" else None)
     if any(finding.status == "fail" for finding in findings):
         raise typer.Exit(1)
-
-
-def _api_key() -> str | None:
-    return os.environ.get("ROLLOUT_API_KEY") or None
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """`rollout train`: wires a config to the engines, the trainer and the loop."""
 
+import hashlib
 import os
 import random
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +12,25 @@ import msgspec
 
 from engine_launcher import EngineSpec, launch, ray_cluster
 from engine_launcher.resolve import check_environment, default_gpu_share
-from rollout import BlockingClient, Task, load_reward, single_turn
-from rollout.agents import Reward
+from rollout import BlockingClient, Task, with_teacher
 from rollout.errors import require
-from rollout.model import read_model_config
+from rollout.model import read_chat_template, read_model_config
 from rollout.run_folder import RunFolder, checkpoint_step
 from rollout.session import Agent
 from rollout_cli.config import Config, TasksSection
 from rollout_cli.config_files import config_as_saved
 from rollout_cli.display import console, progress_bar, routes_text, step_line
-from rollout_cli.inputs import load_tasks, reward_identity
+from rollout_cli.inputs import Play, api_key
 from trainer_bridge import TrainerSpec
 from trainer_bridge.identity import run_identity
 
 # They set where and how fast the trainer runs, not what it learns.
-FREE_TRAINER_KEYS = ("model", "seed", "gpus", "cpus", "threads", "micro_batch_tokens")
+FREE_TRAINER_KEYS = ("model", "seed", "gpus", "cpus", "threads", "micro_batch_tokens", "track_kl")
 
 
 def run_training(config: Config, out: Path) -> None:
-    reward = load_reward(config.reward)
-    tasks, held_out = _split_tasks(config.tasks, reward)
-    agent = single_turn(reward, prompt_field=config.tasks.prompt_field, system=config.tasks.system)
+    agent = config.play().load_agent()
+    tasks, held_out = _split_tasks(config.tasks, config.play())
     read_model_config(config.model)
     check_environment(config.engine)
     with RunFolder(out, config_as_saved(config), _identity(config, tasks, held_out)) as run:
@@ -55,7 +55,12 @@ def _launch_and_train(config: Config, run: RunFolder, agent: Agent, tasks: list[
     from engine_launcher.placement import total_gpus
     from trainer_bridge import RayTrainer, train
 
-    with progress_bar() as progress, ray_cluster():
+    with ExitStack() as stack:
+        if config.teacher.url:
+            teacher = BlockingClient(config.teacher.url, model=config.teacher.model, api_key=api_key())
+            agent = with_teacher(agent, stack.enter_context(teacher))
+        progress = stack.enter_context(progress_bar())
+        stack.enter_context(ray_cluster())
         bar = progress.add_task("Starting", total=config.steps)
 
         def report(metrics: Mapping[str, Any]) -> None:
@@ -88,12 +93,12 @@ def _launch_and_train(config: Config, run: RunFolder, agent: Agent, tasks: list[
 
 
 def _identity(config: Config, tasks: list[Task], held_out: list[Task]) -> dict[str, Any]:
-    trainer = msgspec.structs.asdict(config.trainer)
+    trainer, template = msgspec.structs.asdict(config.trainer), config.client.chat_template
     return {
         **run_identity(config.model, config.schedule(), config.sampling, tasks, held_out),
-        "reward": reward_identity(config.reward),
-        "tasks.prompt_field": config.tasks.prompt_field,
-        "tasks.system": config.tasks.system,
+        **config.play().identity(),
+        "chat template": template and hashlib.sha256(read_chat_template(template).encode()).hexdigest()[:16],
+        "teacher": config.teacher.model or bool(config.teacher.url),
         **{f"trainer.{key}": value for key, value in trainer.items() if key not in FREE_TRAINER_KEYS},
     }
 
@@ -119,10 +124,10 @@ def share_gpus(engine: EngineSpec, trainer: TrainerSpec, gpus: float) -> tuple[E
     )
 
 
-def _split_tasks(section: TasksSection, reward: Reward) -> tuple[list[Task], list[Task]]:
-    tasks = load_tasks(section.train, section.prompt_field, reward)
+def _split_tasks(section: TasksSection, play: Play) -> tuple[list[Task], list[Task]]:
+    tasks = play.load_tasks(section.train)
     if section.eval:
-        return tasks, load_tasks(section.eval, section.prompt_field, reward)
+        return tasks, play.load_tasks(section.eval)
     require(
         section.held_out < len(tasks),
         f"tasks.held_out is {section.held_out}, but {section.train} has only {len(tasks)} tasks",

@@ -13,7 +13,7 @@ from trainer_bridge import RayTrainer, Schedule, TrainerSpec, train
 
 
 def reward(task: Task, completion: Completion) -> dict[str, float]:
-    return {"right": rewards.math(task, completion), "finished": 0.2 * (completion.finish_reason == "stop")}
+    return {"right": rewards.last_number(task, completion), "finished": 0.2 * (completion.finish_reason == "stop")}
 
 
 def main() -> None:

@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from trainer_bridge.loop import train
     from trainer_bridge.ppo import PPOTrainer
     from trainer_bridge.ray_trainer import RayTrainer
+    from trainer_bridge.reward_model import RewardModel
     from trainer_bridge.trainer import StepResult, Trainer
 
 __all__ = [
     "Batch",
     "PPOTrainer",
     "RayTrainer",
+    "RewardModel",
     "Schedule",
     "StepResult",
     "Trainer",
@@ -32,6 +34,7 @@ _MODULES = {
     "train": "loop",
     "PPOTrainer": "ppo",
     "RayTrainer": "ray_trainer",
+    "RewardModel": "reward_model",
     "StepResult": "trainer",
     "Trainer": "trainer",
 }

@@ -6,19 +6,22 @@ from torch import Tensor
 EPSILON = 1e-6
 
 
-def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float, turn_rewards: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimates and value targets, both shaped like `values` and 0 outside `mask`.
 
-    A row's reward arrives with its last sampled token. Tokens outside `mask` are not steps: they are
-    neither valued nor discounted over.
+    Of a row's reward, `turn_rewards` arrive at their tokens, and the rest with its last sampled token. Tokens
+    outside `mask` are not steps: they are neither valued nor discounted over.
     """
     advantages = torch.zeros_like(values)
     # After the last token, the reward stands where the discounted value of the next state would.
-    future_value = rewards.to(values.dtype)
+    on_the_way = torch.zeros_like(values) if turn_rewards is None else turn_rewards
+    future_value = rewards.to(values.dtype) - on_the_way.sum(1)
     future_advantage = torch.zeros_like(future_value)
     for position in reversed(mask.any(0).nonzero()[:, 0].tolist()):
         sampled, value = mask[:, position], values[:, position]
-        advantage = future_value - value + future_advantage
+        advantage = on_the_way[:, position] + future_value - value + future_advantage
         advantages[:, position] = advantage.where(sampled, 0)
         future_value = (gamma * value).where(sampled, future_value)
         future_advantage = (gamma * lam * advantage).where(sampled, future_advantage)

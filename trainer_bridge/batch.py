@@ -1,7 +1,7 @@
 """Trajectories as tensors."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -25,11 +25,15 @@ class Batch:
     loss_mask: Tensor
     logprobs: Tensor
     versions: Tensor
-    # [rows]. The rows of an episode share its reward and its index.
+    # Each turn's own reward, at its last token.
+    turn_rewards: Tensor
+    # [rows]. The rows of an episode share its total reward and its index.
     rewards: Tensor
     temperatures: Tensor
     group_index: Tensor
     episode_index: Tensor
+    # [rows, tokens], if the episodes had a teacher.
+    teacher_logprobs: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -38,23 +42,29 @@ class Batch:
         """These rows, without the padding that only other rows needed."""
         index = torch.as_tensor(rows)
         length = int(self.attention_mask[index].sum(1).max())
-        tensors = (getattr(self, field.name)[index] for field in fields(self))
-        return Batch(*(tensor[:, :length] if tensor.ndim == 2 else tensor for tensor in tensors))
+        return self._mapped(lambda tensor: tensor[index, :length] if tensor.ndim == 2 else tensor[index])
 
     def to(self, device: torch.device | str) -> "Batch":
-        return Batch(*(getattr(self, field.name).to(device) for field in fields(self)))
+        return self._mapped(lambda tensor: tensor.to(device))
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return replace(self, **{name: change(tensor) for name, tensor in vars(self).items() if tensor is not None})
 
 
 def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
     """The rows of every episode that did not fail. Masks come from who produced a token, not from its id."""
     episodes = [episode for group in groups for episode in group if episode.status == "ok" and episode.rows]
     require(episodes, "there is nothing to train on: every episode failed or sampled nothing")
-    require(
-        all(episode.reward is not None for episode in episodes),
-        "an episode has no reward: the agent must return one",
-    )
     owners = [index for index, episode in enumerate(episodes) for _ in episode.rows]
     rows = [row for episode in episodes for row in episode.rows]
+    taught = [row.teacher_logprobs for row in rows if row.teacher_logprobs is not None]
+    require(len(taught) in (0, len(rows)), "only some of the episodes were scored by a teacher")
+    unrewarded = sum(episode.reward is None for episode in episodes)
+    # With a teacher alone, every reward is the same 0, which gives no advantage.
+    require(
+        not unrewarded or (taught and unrewarded == len(episodes)),
+        "an episode has no reward: the agent must return one",
+    )
     group_ids = {name: index for index, name in enumerate(dict.fromkeys(e.group_id for e in episodes))}
 
     lengths = np.array([len(row.token_ids) for row in rows])
@@ -67,14 +77,21 @@ def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
 
     versions = padded([row.versions for row in rows], -1, np.int32)
     loss_mask = versions >= 0
+    turn_rewards = torch.zeros(attention_mask.shape)
+    for index, row in enumerate(rows):
+        for end, reward in zip(row.turn_ends, row.turn_rewards, strict=True):
+            if reward:
+                turn_rewards[index, end - 1] = reward
     return Batch(
         token_ids=padded([row.token_ids for row in rows], pad_id, np.int64),
         attention_mask=torch.from_numpy(attention_mask),
         loss_mask=loss_mask,
         logprobs=padded([row.logprobs for row in rows], 0, np.float32).masked_fill_(~loss_mask, 0),
         versions=versions,
-        rewards=torch.tensor([episodes[owner].reward for owner in owners], dtype=torch.float32),
+        turn_rewards=turn_rewards,
+        rewards=torch.tensor([episodes[owner].reward or 0 for owner in owners], dtype=torch.float32),
         temperatures=torch.tensor([row.temperature for row in rows], dtype=torch.float32),
         group_index=torch.tensor([group_ids[episodes[owner].group_id] for owner in owners]),
         episode_index=torch.tensor(owners),
+        teacher_logprobs=padded(taught, 0, np.float32).masked_fill_(~loss_mask, 0) if taught else None,
     )

@@ -57,7 +57,7 @@ class PPOTrainer:
         dtype = spec.dtype if spec.dtype != "auto" else "bfloat16" if on_gpu else "float32"
         self.policy = Policy(read_model(spec.model), getattr(torch, dtype)).to(self._device)
         self.policy.require_own_logprobs()
-        self._reference = copy.deepcopy(self.policy).requires_grad_(False) if spec.kl_coef else None
+        self._reference = copy.deepcopy(self.policy).requires_grad_(False) if spec.kl_coef or spec.track_kl else None
         self._tokenizer = load_tokenizer(spec.model)
         self._optimizer = torch.optim.AdamW(
             [
@@ -91,6 +91,8 @@ class PPOTrainer:
         for index, minibatch in enumerate(minibatches):
             for name, value in self._update(minibatch, targets, None if index else first_outputs).items():
                 totals[name] += value / len(minibatches)
+        if batch.teacher_logprobs is not None:
+            totals["teacher_kl"] = float((targets.old_logprobs - batch.teacher_logprobs)[batch.loss_mask].mean())
         return StepResult(targets.old_logprobs, dict(totals))
 
     @torch.no_grad()
@@ -143,9 +145,13 @@ class PPOTrainer:
         spec, mask = self.spec, batch.loss_mask
         if spec.algorithm == "grpo":
             advantages = grpo(batch.rewards, batch.group_index, batch.episode_index)[:, None] * mask
-            return Targets(logprobs, batch.logprobs, advantages, None, None, reference)
-        advantages, returns = gae(batch.rewards, values, mask, spec.gamma, spec.gae_lambda)
-        return Targets(logprobs, batch.logprobs, whiten(advantages, mask), values, returns, reference)
+            targets = Targets(logprobs, batch.logprobs, advantages, None, None, reference)
+        else:
+            advantages, returns = gae(batch.rewards, values, mask, spec.gamma, spec.gae_lambda, batch.turn_rewards)
+            targets = Targets(logprobs, batch.logprobs, whiten(advantages, mask), values, returns, reference)
+        if batch.teacher_logprobs is None:
+            return targets
+        return targets._replace(advantages=targets.advantages + spec.teacher_coef * (batch.teacher_logprobs - logprobs))
 
     def _update(self, minibatch: Sequence[MicroBatch], targets: Targets, outputs: Tensor | None) -> dict[str, float]:
         """One optimizer step on the mean loss of the minibatch's tokens, however they are split up.
@@ -188,5 +194,8 @@ class PPOTrainer:
             loss = loss + spec.value_coef * terms["value_loss"]
         if targets.reference_logprobs is not None:
             terms["kl"] = kl_estimate(logprobs, targets.reference_logprobs)
-            loss = loss + spec.kl_coef * terms["kl"]
+            # Of the policy that sampled, and without the heavy tail of the estimate above.
+            terms["sampled_kl"] = targets.old_logprobs - targets.reference_logprobs
+            if spec.kl_coef:
+                loss = loss + spec.kl_coef * terms["kl"]
         return {"loss": loss, **terms}

@@ -21,6 +21,8 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         correction: How tokens are weighted for having come from older weights, or from an engine that rounds
             otherwise: "truncate" or "mask" their importance weights at `correction_limit`, or "none".
         kl_coef: The weight of the KL penalty against the starting model, which is kept only if it is above 0.
+        track_kl: Keeps the starting model even so, to report the KL.
+        teacher_coef: The weight of a teacher's logprob minus the policy's in each token's advantage.
         dtype: The precision of computation; "auto" is bfloat16 on a GPU. Weights stay float32.
         gpus: What the trainer's actor reserves: up to one GPU. By default one, if the node has any.
         cpus: What the trainer's actor reserves.
@@ -44,6 +46,8 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     correction: str = "truncate"
     correction_limit: float = 2.0
     kl_coef: float = 0.0
+    track_kl: bool = False
+    teacher_coef: float = 1.0
     dtype: str = "auto"
     seed: int = 0
     gpus: float | None = None
@@ -64,7 +68,7 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
             "cpus",
         ):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
-        for name in ("learning_rate", "value_learning_rate", "weight_decay", "value_coef", "kl_coef"):
+        for name in ("learning_rate", "value_learning_rate", "weight_decay", "value_coef", "kl_coef", "teacher_coef"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
         for name in ("gamma", "gae_lambda", "gpus"):
             value = getattr(self, name)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from engine_launcher.conformance.models import CONTEXT, END, WIDTH, Reference, build_model, build_tokenizer
-from rollout import BlockingClient, Client, Completion, RolloutError, Sampling
+from rollout import BlockingClient, Client, Completion, RolloutError, Sampling, Session, Task
 from rollout.blocking import examine_blocking
 from rollout.dialects import Dialect, Request
 
@@ -164,6 +164,25 @@ class EngineConformance:
         assert client.counters.requests == (1 if client._client._engines[0].dialect.flushes else 5)
         assert_allclose(out.logprobs, Reference(model).of_reply(PROMPT, out.token_ids.tolist()), atol=self.tolerance)
         self.assert_text(out, out.token_ids.tolist())
+
+    def test_a_conversation_is_one_row_with_only_its_sampled_tokens_unmasked(
+        self, client: BlockingClient, model: str
+    ) -> None:
+        sampled: list[int] = []
+
+        async def agent(session: Session, task: Task) -> None:
+            messages: list[dict[str, Any]] = []
+            for question in ("one", "what is two", "three"):
+                messages.append({"role": "user", "content": question})
+                reply = await session._chat(messages, None, Sampling(max_tokens=12, temperature=0.7))
+                messages.append(reply.message)
+                sampled.extend(reply.completion.token_ids.tolist())
+
+        ((episode,),) = client.collect(agent, [{}])
+        (row,) = episode.rows
+        assert row.token_ids[row.loss_mask].tolist() == sampled and len(row.turn_ends) == 3
+        expected = Reference(model)(row.token_ids, 0.7)[row.loss_mask[1:]]
+        assert_allclose(row.logprobs[row.loss_mask], expected, atol=self.tolerance)
 
     @pytest.mark.parametrize(("start", "top_k"), [(1, 0), (1, 1), (150, 5)])
     def test_scores_match_transformers(self, client: BlockingClient, model: str, start: int, top_k: int) -> None:

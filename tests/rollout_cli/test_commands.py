@@ -90,10 +90,12 @@ def test_bad_input_gets_one_line_before_anything_starts(tiny_model, tmp_path, ov
     assert not (tmp_path / "run").exists()
 
 
-def test_the_math_reward_checks_its_answers_before_anything_starts(tiny_model, tmp_path):
+def test_a_built_in_reward_checks_its_answers_before_anything_starts(tiny_model, tmp_path):
     tasks = tmp_path / "tasks.csv"
     tasks.write_text("question,answer\nOne?,1\nTwo?,two\n")
-    result = rollout("generate", "--model", tiny_model, "--tasks", tasks, "--out", tmp_path / "o", "--reward", "math")
+    result = rollout(
+        "generate", "--model", tiny_model, "--tasks", tasks, "--out", tmp_path / "o", "--reward=last_number"
+    )
     assert "tasks.csv, line 3: field 'answer' is 'two'" in result.stderr and not (tmp_path / "o").exists()
 
 
@@ -135,6 +137,16 @@ def test_generate_keeps_what_it_finished_and_plays_failed_groups_again(tiny_mode
     assert frame["reward"].tolist() == [0, 0, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0]
     assert [(metrics["episodes"], metrics["reward"]) for metrics in metrics_of(out)] == [(12, 0.5)]
     assert "--group-size was 2 and is now 3" in rollout(*command, "--group-size", 3).stderr
+
+
+def test_generate_plays_the_users_agent(tiny_model, embedded_url, tmp_path):
+    options = ["--agent", f"{SHIPPED}/recall_agent.py:agent", "--tasks", SHIPPED / "recall.jsonl", "--limit", 2]
+    result = rollout(
+        "generate", "--model", tiny_model, "--url", embedded_url, "--out", tmp_path, "--max-tokens=4", *options
+    )
+    assert result.returncode == 0, result.stderr
+    frame = pandas.read_parquet(tmp_path / "trajectories")
+    assert frame["turn_ends"].map(len).tolist() == [2, 2] and len(json.loads(frame["messages"][0])) == 5
 
 
 def test_the_reward_loop_script_runs(tiny_model, embedded_url):

@@ -1,10 +1,11 @@
-"""Built-in rewards."""
+"""Compares the last number of a reply. It is quick, and needs no worker process."""
 
 import re
 from fractions import Fraction
 
-from rollout.errors import InputError, suggest
+from rollout.errors import InputError
 from rollout.records import Completion, Task
+from rollout.rewards.matching import expected_answer
 
 _NUMBER = re.compile(
     r"""
@@ -20,30 +21,25 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _MAX_DIGITS = 1000
 
 
-def math(task: Task, completion: Completion) -> float:
+def last_number(task: Task, completion: Completion) -> float:
     """1 if the reply's last number equals the task's `answer`, or what follows `####` in it. Otherwise 0."""
-    return float(last_number(completion.text) == expected_number(task))
+    return float(_last_number_in(completion.text) == expected_number(task))
 
 
-def last_number(text: str) -> Fraction | None:
+def _last_number_in(text: str) -> Fraction | None:
     plain = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_DECORATION.sub("", text.replace("{,}", ",")))
     matches = list(_NUMBER.finditer(plain))
     return _value(matches[-1]) if matches else None
 
 
 def expected_number(task: Task) -> Fraction:
-    if "answer" not in task:
-        raise InputError(
-            f"the math reward needs a field named 'answer': rename one. {suggest('answer', map(str, task))}"
-        )
-    answer = task["answer"]
-    final = str(answer).rpartition("####")[2].strip()
-    if isinstance(answer, float) and "e" in final:
+    final = expected_answer(task)
+    if isinstance(task["answer"], float) and "e" in final:
         return Fraction(final)
     match = _NUMBER.fullmatch(final.strip("$%. ") if not final.startswith(".") else final)
     value = _value(match) if match else None
     if value is None:
-        raise InputError(f"field 'answer' is {final!r:.60}: the math reward needs a number, alone or after ####")
+        raise InputError(f"field 'answer' is {final!r:.60}: last_number needs a number, alone or after ####")
     return value
 
 

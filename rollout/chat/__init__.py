@@ -1,0 +1,1 @@
+"""Chat on top of token ids: messages, templates, tools, and the OpenAI-compatible endpoint."""

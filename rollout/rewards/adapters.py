@@ -1,0 +1,80 @@
+"""Reward functions that were written for other trainers."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rollout.errors import require
+from rollout.records import Completion, Conversation, Task
+from rollout.rewards.groups import PerGroup
+from rollout.rewards.matching import expected_answer
+from rollout.rewards.values import Reward
+from rollout.tasks import find_prompt
+from rollout.threads import call_user_function
+
+
+def from_trl(*functions: Callable[..., Any], weights: Sequence[float] | None = None) -> Reward:
+    """TRL's reward functions, called once for each group. Each gives a named part.
+
+    As in TRL, None means that a function does not apply to a task. If none applies, the episode fails.
+    """
+    require(functions, "pass at least one reward function")
+    require(weights is None or len(weights) == len(functions), "pass one weight for each reward function")
+    names = [getattr(function, "__name__", type(function).__name__) for function in functions]
+    names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
+
+    async def reward(task: Task, completions: list[Completion]) -> list[dict[str, float] | None]:
+        prompt, count = find_prompt(task), len(completions)
+        keywords = {
+            **{name: [value] * count for name, value in task.items() if name not in ("prompt", "completion")},
+            "prompts": [prompt] * count,
+            "completions": [_as_trl_completion(completion, prompt) for completion in completions],
+            "completion_ids": [completion.token_ids.tolist() for completion in completions],
+            "trainer_state": None,
+            "log_extra": _ignore,
+            "log_metric": _ignore,
+        }
+        parts: list[dict[str, float]] = [{} for _ in completions]
+        for name, function, weight in zip(names, functions, weights or [1] * len(functions), strict=True):
+            scores = await call_user_function(function, **_accepted(function, keywords))
+            require(hasattr(scores, "__len__") and len(scores) == count, f"{name} must return {count} scores")
+            for own, score in zip(parts, scores, strict=True):
+                if score is not None:
+                    own[name] = score * weight
+        return [own or None for own in parts]
+
+    return PerGroup(reward)
+
+
+def from_verl(compute_score: Callable[..., Any]) -> Reward:
+    """verl's `compute_score`. The ground truth is the task's `reward_model.ground_truth`, or else its answer."""
+
+    async def reward(task: Task, completion: Completion) -> Any:
+        known = task.get("reward_model") or {}
+        keywords = {
+            "data_source": task.get("data_source"),
+            "solution_str": completion.text,
+            "ground_truth": known["ground_truth"] if "ground_truth" in known else expected_answer(task),
+            "extra_info": task.get("extra_info") or {},
+        }
+        score = await call_user_function(compute_score, **_accepted(compute_score, keywords))
+        # Its other entries are for logs, and must not be added to the reward.
+        return score["score"] if isinstance(score, Mapping) else score
+
+    return reward
+
+
+def _as_trl_completion(completion: Completion, prompt: object) -> object:
+    if isinstance(completion, Conversation):
+        return completion.messages[completion.prompt_messages :]
+    return completion.text if isinstance(prompt, str) else [{"role": "assistant", "content": completion.text}]
+
+
+def _accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass

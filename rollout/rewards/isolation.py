@@ -1,0 +1,132 @@
+"""Runs a grader in worker processes, which are killed and replaced at its deadline.
+
+Pools from multiprocessing and its relatives either fork a process that has threads, or run the user's script again.
+"""
+
+import functools
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from rollout.errors import InputError, RewardError, require
+from rollout.rewards import worker
+from rollout.rewards.groups import PerGroup
+
+START_SECONDS = 300.0
+# A worker ends itself at the deadline, after writing down where it was.
+GRACE_SECONDS = 1.0
+MAX_DEFAULT_WORKERS = 8
+
+
+def isolated(reward: Callable[..., Any], *, timeout: float = 10.0, workers: int | None = None) -> Callable[..., Any]:
+    """`reward`, run on the main thread of a worker process. After `timeout` seconds, that episode fails.
+
+    By default there is a worker for each core, up to 8. They start when they are first needed.
+    """
+    if isinstance(reward, PerGroup):
+        return PerGroup(isolated(reward.function, timeout=timeout, workers=workers))
+    return Isolated(reward, timeout, workers)
+
+
+class Isolated:
+    """A sync function. Its caller waits for a free worker, which does not count towards the timeout."""
+
+    def __init__(
+        self, function: Callable[..., Any], timeout: float, workers: int | None, imports: Sequence[str] = ()
+    ) -> None:
+        require(callable(function), f"reward must be a function, not {function!r}")
+        require(timeout > 0, f"timeout must be above 0, not {timeout}")
+        require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._timeout, self._workers, self._imports = function, timeout, workers, imports
+        # Last in, first out, so that a light load starts few processes. None is a place without one.
+        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
+        for _ in range(workers or min(MAX_DEFAULT_WORKERS, os.cpu_count() or 1)):
+            self._idle.put(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Isolated, (self._function, self._timeout, self._workers, self._imports)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if os.environ.get(worker.MARK) == str(os.getpid()):
+            return worker.call(self._function, arguments)
+        process = self._idle.get()
+        try:
+            if process is None or not process.is_alive():
+                process = _Worker(self._function, self._imports)
+            return process.call(arguments, self._timeout)
+        finally:
+            self._idle.put(process)
+
+
+class _Worker:
+    def __init__(self, function: Callable[..., Any], imports: Sequence[str]) -> None:
+        payload = _pickled(function, "the reward")
+        self._pipe, theirs = Pipe()
+        self._dump = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the worker
+        descriptors = theirs.fileno(), self._dump.fileno()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", worker.__file__, *map(str, descriptors)],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._kill = weakref.finalize(self, _kill, self._process)
+        self._exchange((payload, imports), START_SECONDS, "starting its worker")
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, arguments: tuple[Any, ...], timeout: float) -> Any:
+        return self._exchange((_pickled(arguments, "the task"), timeout), timeout, "the reward")
+
+    def _exchange(self, message: object, timeout: float, work: str) -> Any:
+        answered = True
+        try:
+            self._pipe.send(message)
+            if not (answered := self._pipe.poll(timeout + GRACE_SECONDS)):
+                raise EOFError
+            succeeded, result = cloudpickle.loads(self._pipe.recv_bytes())
+        except BaseException as error:
+            self._kill()
+            if not isinstance(error, EOFError | OSError):
+                raise
+            self._dump.seek(0)
+            place = self._dump.read().decode(errors="replace").strip()
+            if not answered or place.startswith("Timeout"):
+                raise RewardError(f"{place}\n{work} took over its timeout of {timeout:g} s".strip()) from None
+            raise RewardError(
+                f"{place}\n{work} ended its process, with code {self._process.returncode}".strip()
+            ) from None
+        if not succeeded:
+            if work != "the reward":
+                self._kill()
+            raise RewardError(f"{work} failed in its process:\n{result.strip()}")
+        return result
+
+
+def _pickled(value: object, name: str) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise InputError(f"{name} cannot be sent to a process ({error}): open such things inside the reward") from None
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    # With whatever the grader has started.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

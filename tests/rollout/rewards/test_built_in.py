@@ -1,0 +1,76 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rollout import RolloutError, load_reward, rewards
+from tests.support.trajectories import completion
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "score"),
+    [
+        ("3 + 4 = 7.", "7", 1),
+        ("7, or maybe 8", "7", 0),
+        ("It costs $1,250.", "First 2 * 625.\n#### 1,250", 1),
+        ("So 625", "First 2 * 625.\n#### 1,250", 0),
+        ("1,2,345", 345, 0),
+        ("18.00", 18, 1),
+        ("0.5", "1/2", 1),
+        ("It is .5", 0.5, 1),
+        ("0.00001", 1e-5, 1),
+        ("It is -3", "-3", 1),
+        ("It is -3", "3", 0),
+        ("9-3", "3", 1),
+        ("\\boxed{42}", "42", 1),
+        (r"\boxed{70{,}000}", "70000", 1),
+        (r"\boxed{1,\!000}", "1000", 1),
+        (r"-\$5", "-5", 1),
+        (r"-\dfrac{1}{2}", "-0.5", 1),
+        (r"\frac{1}{2}", "2", 0),
+        ("no idea", "0", 0),
+        ("5/0", "5", 0),
+        pytest.param("1" * 5000, "1", 0, id="endless digits"),
+    ],
+)
+def test_last_number(text, answer, score):
+    assert rewards.last_number({"answer": answer}, completion(text=text)) == score
+
+
+@pytest.mark.parametrize("task", [{}, {"answer": None}, {"answer": "x + 1"}, {"answer": "3 or 4"}])
+def test_last_number_refuses_a_task_without_a_number(task):
+    with pytest.raises(RolloutError, match="answer"):
+        rewards.last_number(task, completion(text="1"))
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "score"),
+    [
+        ("The answer is 1,250.", "First 2 * 625.\n#### 1,250", 1),
+        ("The answer is 1251.", "#### 1,250", 0),
+        (r"So \boxed{\frac{\sqrt{2}}{2}}, in 3 steps", r"\frac{1}{\sqrt{2}}", 1),
+        (r"$\boxed{(x+1)^2}$", "$x^2 + 2x + 1$", 1),
+        (r"\boxed{x^2}", "x^3", 0),
+        ("It is 0.00001", 1e-5, 1),
+        ("18 dollars", "$18", 1),
+        (r"\boxed{\frac{", "1", 0),
+        ("", "0", 0),
+    ],
+)
+def test_math_compares_expressions_from_any_thread(text, answer, score):
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(rewards.math, {"answer": answer}, completion(text=text)).result() == score
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "score"),
+    [
+        ("exact", " 007\n", 1),
+        ("exact", "7", 0),
+        ("regex=<a>(.*?)</a>", "<a>1</a> or <a> 007 </a>", 1),
+        ("regex=<a>(.*?)</a>", "<a>007</a> or <a>1</a>", 0),
+        ("regex=<a>(.*?)</a>", "007", 0),
+        (r"regex=^Answer: \w", "Answer: no", 1),
+    ],
+)
+def test_exact_and_regex_match(name, text, score):
+    assert load_reward(name)({"answer": "007"}, completion(text=text)) == score
