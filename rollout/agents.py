@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rollout.chat.messages import read_messages
 from rollout.chat.tools import Tool, run_tool
 from rollout.errors import ContextFullError, RolloutError, require
 from rollout.model import task_messages
@@ -63,9 +64,9 @@ def tool_loop(
             tokens_left -= len(reply.completion.token_ids)
             calls = reply.message.get("tool_calls", ())
             if reply.completion.finish_reason == "length":
-                return (
-                    "max_tokens" if not tokens_left else "length" if len(turns[-1].token_ids) == budget else "context"
-                )
+                if not tokens_left:
+                    return "max_tokens"
+                return "length" if len(reply.completion.token_ids) == budget else "context"
             if not (calls or reply.fault):
                 return "answered"
             if not tokens_left or len(turns) == max_turns:
@@ -94,7 +95,9 @@ def tool_loop(
             session.stop_reason = "max_seconds"
             if not turns:
                 raise RolloutError(f"the first reply took over max_seconds, {max_seconds:g}") from None
-        conversation = Conversation.ending_in(turns[-1], messages, prompt_messages, str(session.stop_reason))
+        conversation = Conversation.ending_in(
+            turns[-1], read_messages(messages), prompt_messages, str(session.stop_reason)
+        )
         return await session.score(reward, task, conversation) if reward else None
 
     return agent

@@ -22,6 +22,7 @@ from rollout.records import Completion, Scores, TokenIds
 from rollout.rotation import Rotation
 from rollout.router import Router
 from rollout.sampling import Sampling
+from rollout.threads import off_loop
 from rollout.transport import Limits, Link, Pools
 from rollout.updates import Updates
 from rollout.weights import Check, Probe, WeightUpdate, probe_prompt
@@ -94,7 +95,7 @@ class Client:
         try:
             connections = [await connect(endpoint) for endpoint in endpoints]
             name = self._model_name or endpoints[0].model or connections[0].dialect.model
-            self._model = await asyncio.to_thread(Model, name, self._chat_template)
+            self._model = await off_loop(Model, name, self._chat_template)
         except BaseException:
             await pools.close()
             raise
@@ -149,7 +150,7 @@ class Client:
         """The ids that `generate` would send for `prompt`."""
         self._require_open()
         if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
-            return await asyncio.to_thread(self._model.encode, cast(Any, prompt))
+            return await off_loop(self._model.encode, cast(Any, prompt))
         return self._model.checked_ids(cast(Any, prompt))
 
     async def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
@@ -175,7 +176,7 @@ class Client:
         if self._preferences.engine_text and (completion := generation.with_engine_text()):
             return completion
         self.counters.local_decodes += 1
-        return await asyncio.to_thread(self._decode, generation)
+        return await off_loop(self._decode, generation)
 
     async def score(self, token_ids: Sequence[int] | TokenIds, *, start: int = 1, top_k: int = 0) -> Scores:
         """The logprob of each of `token_ids[start:]`, given the tokens before it, always at temperature 1.

@@ -11,6 +11,7 @@ from rollout.errors import RefusedError, RolloutError
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling, derive_seed
 from rollout.text import decode_after
+from rollout.threads import off_loop
 from rollout.weights import probe_prompt, tolerance_for
 
 T = TypeVar("T")
@@ -89,7 +90,7 @@ class _Doctor:
         self._scores: list[Scores] = []
 
     async def tokens_come_back(self) -> str:
-        encode = [asyncio.to_thread(self._model.encode_task_prompt, prompt, None) for prompt in PROMPTS]
+        encode = [off_loop(self._model.encode_task_prompt, prompt, None) for prompt in PROMPTS]
         self._samples = await self._sample([*await asyncio.gather(*encode), *self._open_prompts], 1.0, self._tokens)
         count = sum(len(sample.completion.token_ids) for sample in self._samples)
         return f"{count} valid tokens from {', '.join(sorted(set(self._client.routes.values())))}"
@@ -97,7 +98,7 @@ class _Doctor:
     async def tokenizer_matches(self) -> str:
         fix = f"so {self._model.name} is not the engine's model: name the one that it serves"
         # Related models often share all but their added tokens.
-        added = await asyncio.to_thread(lambda: list(self._model.tokenizer.get_added_vocab()))
+        added = await off_loop(lambda: list(self._model.tokenizer.get_added_vocab()))
         text = "\n".join([*PROMPTS, *added[:MAX_ADDED_TOKENS]])
         ours = (await self._client.encode(text)).tolist()
         theirs = [await engine.dialect.tokenize(text) for engine in self._client._engines]
@@ -109,7 +110,7 @@ class _Doctor:
             raise NotImplementedError("the engine neither tokenizes nor returns text")
         for prompt, completion in self._require_samples():
             ids = completion.token_ids.tolist()
-            decoded = await asyncio.to_thread(decode_after, self._model.tokenizer, prompt.tolist(), ids)
+            decoded = await off_loop(decode_after, self._model.tokenizer, prompt.tolist(), ids)
             if decoded.strip("\ufffd ") != completion.text.strip("\ufffd "):
                 raise _Failed(f"the engine's tokenizer reads {completion.text!r} where ours reads {decoded!r}, {fix}")
         return "the engine's text equals our decoding of its ids"
@@ -184,13 +185,13 @@ class _Doctor:
         return f"{distinct} of {GROUP_SIZE} samples are distinct"
 
     async def template_extends(self) -> str:
-        if not await asyncio.to_thread(lambda: self._model.has_chat_template):
+        if not await off_loop(lambda: self._model.has_chat_template):
             raise NotImplementedError("the model has no chat template")
         messages = [{"role": "user", "content": "One?"}]
         for answer, question in (("Two.", "Three?"), ("Four.", "Five?")):
-            sampled = await asyncio.to_thread(self._model.render, messages) + answer
+            sampled = await off_loop(self._model.render, messages) + answer
             messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
-            later = await asyncio.to_thread(self._model.render, messages)
+            later = await off_loop(self._model.render, messages)
             # Some templates leave the space before an answer for the model to sample.
             if not "".join(later.split()).startswith("".join(sampled.split())):
                 raise _Failed(

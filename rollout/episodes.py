@@ -1,14 +1,13 @@
 """Runs agents on tasks. An episode's failure stays in that episode, and no episode outlives the call."""
 
 import asyncio
-import copy
 import itertools
 import secrets
 import traceback
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollout.client import DEFAULT_SAMPLING, Client
 from rollout.errors import ContextFullError, InputError, RolloutError, require
@@ -89,16 +88,16 @@ class GroupRunner:
         parts: dict[str, float] = {}
         try:
             # Agents append to a task's messages, which its other episodes must not see.
-            score = await self._play(session, _copy_containers(task))
-            if not (error := session._hidden_failure):
+            score = await self._play(session, _copy_containers(dict(task)))
+            if not (error := session._failure()):
                 reward, parts = _total(score, session.rows)
         except (Exception, SystemExit, asyncio.CancelledError):
             # A CancelledError that was not meant for this episode comes from a task that the agent awaited.
             if (current := asyncio.current_task()) and current.cancelling():
                 raise
-            error = traceback.format_exc() + (
-                f"\nBefore that:\n{session._hidden_failure}" if session._hidden_failure else ""
-            )
+            error = traceback.format_exc()
+            if session._hidden_failure and session._hidden_failure.splitlines()[-1] not in error:
+                error += f"\nBefore that:\n{session._hidden_failure}"
         finally:
             session._end()
         return Trajectory(
@@ -125,7 +124,10 @@ class GroupRunner:
             session.stop_reason = "episode_timeout"
             message = f"the episode ran past its episode_timeout of {self.episode_timeout:g} s"
             raise RolloutError(message) from error.__cause__
-        except ContextFullError:
+        except Exception as error:
+            # Through the endpoint, it comes as an SDK's own error.
+            if not (isinstance(error, ContextFullError) or ContextFullError.code in str(error)):
+                raise
             # Its turns' rewards are all that it earned. Without any, a reward would have to be made up.
             if not _turn_rewards(session.rows):
                 raise
@@ -144,8 +146,10 @@ def _total(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict
     return read_score({**parts, "turns": parts.get("turns", 0) + sum(of_turns)})
 
 
-def _copy_containers(task: Task) -> Task:
-    return {key: copy.copy(value) if isinstance(value, list | dict) else value for key, value in task.items()}
+def _copy_containers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return [_copy_containers(item) for item in value] if isinstance(value, list) else value
 
 
 def list_tasks(tasks: Iterable[Task]) -> list[Task]:

@@ -15,6 +15,9 @@ class InputError(RolloutError, ValueError):
 class ContextFullError(InputError):
     """A prompt leaves no room for a reply."""
 
+    # OpenAI's name for it. The endpoint puts it in the message too, which survives any SDK's wrapping.
+    code = "context_length_exceeded"
+
 
 class TemplateError(InputError):
     """The model's chat template cannot do what is asked of it."""

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from rollout.records import TokenIds
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int] | TokenIds
+_KNOWN_CALLS = re.compile(r'<tool_call>|ipython|"name":.*"parameters":')
 
 
 def task_messages(prompt: str | Messages, system: str | None) -> list[Any]:
@@ -119,6 +121,11 @@ class Model:
                     f"the chat template of {self.name} ignores tools, so the model would never see them: "
                     "pass a chat_template that lists them"
                 )
+            if not (getattr(self.tokenizer, "response_template", None) or _KNOWN_CALLS.search(self.template)):
+                raise TemplateError(
+                    f"the tool calls of {self.name} cannot be read: give its tokenizer a response_template, or "
+                    "pass a chat_template that asks for <tool_call> or for Llama 3's JSON"
+                )
             self._reads_tools = True
         return text
 
@@ -132,7 +139,7 @@ class Model:
                 )
             )
         except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"the chat template of {self.name} refuses these messages: {error}") from error
+            raise TemplateError(f"the chat template of {self.name} refuses these messages: {error}") from error
 
     def as_id_list(self, prompt: object) -> list[int] | None:
         """A copy of `prompt` if it is a list of valid ids. This is much quicker than a trip through an array."""

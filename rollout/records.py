@@ -78,7 +78,7 @@ class Row:
 
     `version_spans` cover exactly the sampled tokens. Everywhere else, `logprobs` is NaN. `text` and
     `finish_reason` are those of its last turn. For each turn, `turn_ends` has the position after its last token,
-    and `turn_rewards` its own reward, if it was given one.
+    `turn_numbers` its place in the episode, and `turn_rewards` its own reward, if it was given one.
     """
 
     token_ids: TokenIds
@@ -88,11 +88,12 @@ class Row:
     text: str
     finish_reason: FinishReason
     turn_ends: tuple[int, ...]
+    turn_numbers: tuple[int, ...]
     turn_rewards: tuple[float | None, ...]
     teacher_logprobs: Logprobs | None = None
 
     @classmethod
-    def from_turn(cls, prompt_ids: TokenIds, completion: Completion, temperature: float) -> "Row":
+    def from_turn(cls, prompt_ids: TokenIds, completion: Completion, temperature: float, number: int = 0) -> "Row":
         unsampled = np.full(len(prompt_ids), np.nan, np.float32)
         return cls(
             token_ids=np.concatenate([prompt_ids, completion.token_ids]),
@@ -102,6 +103,7 @@ class Row:
             text=completion.text,
             finish_reason=completion.finish_reason,
             turn_ends=(len(prompt_ids) + len(completion.token_ids),),
+            turn_numbers=(number,),
             turn_rewards=(None,),
         )
 
@@ -111,13 +113,14 @@ class Row:
             temperature == self.temperature and prompt_ids[: len(self.token_ids)].tobytes() == self.token_ids.tobytes()
         )
 
-    def extended(self, prompt_ids: TokenIds, completion: Completion) -> "Row":
+    def extended(self, prompt_ids: TokenIds, completion: Completion, number: int) -> "Row":
         turn = Row.from_turn(prompt_ids, completion, self.temperature)
         turn.logprobs[: len(self.logprobs)] = self.logprobs
         return replace(
             turn,
             version_spans=self.version_spans + turn.version_spans,
             turn_ends=self.turn_ends + turn.turn_ends,
+            turn_numbers=(*self.turn_numbers, number),
             turn_rewards=self.turn_rewards + turn.turn_rewards,
         )
 

@@ -1,7 +1,7 @@
 """What an agent holds during one episode. It records every token that the agent samples."""
 
-import asyncio
 import dataclasses
+import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +12,14 @@ from rollout.chat.messages import Message, read_messages
 from rollout.chat.tool_calls import as_message, parse_reply
 from rollout.chat.tools import Tool, tool_schemas
 from rollout.client import Client
-from rollout.errors import ContextFullError, InputError, RolloutError, require
+from rollout.errors import ContextFullError, EngineError, InputError, RefusedError, RolloutError, require
 from rollout.lanes import Lane
 from rollout.model import Messages, Prompt
 from rollout.records import Completion, Row, Task, TokenIds
 from rollout.rewards.groups import Gathering, PerGroup
 from rollout.rewards.values import Reward, Score, finite, read_score
 from rollout.sampling import Sampling, derive_seed
-from rollout.threads import call_user_function
+from rollout.threads import call_reward, off_loop
 
 
 class Reply(NamedTuple):
@@ -62,8 +62,10 @@ class Session:
         self._exchanges: list[Exchange] = []
         self._key: str | None = None
         self._ended = False
-        # An engine's failure that an agent behind the endpoint may have swallowed.
+        # An engine's failure that the agent may have swallowed. Its low reward would not be the model's doing.
         self._hidden_failure: str | None = None
+        # Whether an agent behind the endpoint hung up on its latest request.
+        self._was_abandoned = False
 
     @property
     def rows(self) -> tuple[Row, ...]:
@@ -121,12 +123,12 @@ class Session:
             self._lane.start_waiting()
             try:
                 score = await self._group.score(
-                    self._sample, completion, lambda completions: call_user_function(reward.function, task, completions)
+                    self._sample, completion, lambda completions: call_reward(reward.function, task, completions)
                 )
             finally:
                 self._lane.stop_waiting()
         else:
-            score = await call_user_function(reward, task, completion)
+            score = await call_reward(reward, task, completion)
         total, parts = read_score(score)
         return parts or total
 
@@ -139,12 +141,12 @@ class Session:
     ) -> Reply:
         sampling, number, model = self._next_sampling(sampling), self._requests, self._client._model
         given, earlier, rows = read_messages(messages), list(self._exchanges), [row.token_ids for row in self._rows]
-        schemas = await asyncio.to_thread(tool_schemas, tools) if tools is not None else None
-        prompt = await asyncio.to_thread(build_prompt, model, given, schemas, earlier, rows)
+        schemas = await off_loop(tool_schemas, tools) if tools is not None else None
+        prompt = await off_loop(build_prompt, model, given, schemas, earlier, rows)
         completion = await self._sample_from(prompt.token_ids, sampling)
         callable_tools = schemas if reads_calls else None
-        parsed = await asyncio.to_thread(
-            parse_reply, model.tokenizer, model.template, prompt.text, completion, callable_tools
+        parsed = await off_loop(
+            parse_reply, model.tokenizer, model.template, prompt.text, completion, callable_tools, sampling.stop
         )
         message = as_message(parsed, number)
         row = self._record(prompt.token_ids, completion, sampling.temperature, message)
@@ -164,21 +166,32 @@ class Session:
 
     async def _sample_from(self, prompt_ids: TokenIds, sampling: Sampling) -> Completion:
         try:
-            return await self._client._generate(prompt_ids, sampling, self._lane)
+            completion = await self._client._generate(prompt_ids, sampling, self._lane)
         except ContextFullError:
             self.stop_reason = "context"
             raise
+        except (EngineError, RefusedError):
+            self._hidden_failure = traceback.format_exc()
+            raise
+        self._was_abandoned = False
+        if self.stop_reason == "context":
+            self.stop_reason = None
+        return completion
 
     def _record(self, prompt_ids: TokenIds, completion: Completion, temperature: float, result: object) -> int:
         for index in reversed(range(len(self._rows))):
             if self._rows[index].leads_to(prompt_ids, temperature):
-                self._rows[index] = self._rows[index].extended(prompt_ids, completion)
+                self._rows[index] = self._rows[index].extended(prompt_ids, completion, len(self._turns))
                 break
         else:
             index = len(self._rows)
-            self._rows.append(Row.from_turn(prompt_ids, completion, temperature))
+            self._rows.append(Row.from_turn(prompt_ids, completion, temperature, len(self._turns)))
         self._turns.append(_Turn(index, len(self._rows[index].turn_ends) - 1, result))
         return index
+
+    def _failure(self) -> str | None:
+        abandoned = "the agent hung up on its last request before the reply came: give its HTTP client a longer timeout"
+        return self._hidden_failure or (abandoned if self._was_abandoned else None)
 
     def _require_running(self) -> None:
         if self._ended:
@@ -195,4 +208,4 @@ Agent = Callable[[Session, Task], Awaitable[Score | None]]
 
 
 async def encode_task_prompt(session: Session, prompt: str | Messages, system: str | None) -> TokenIds:
-    return await asyncio.to_thread(session._client._model.encode_task_prompt, prompt, system)
+    return await off_loop(session._client._model.encode_task_prompt, prompt, system)

@@ -11,6 +11,7 @@ from rollout.errors import require
 from rollout.records import Row, Task
 from rollout.rewards.values import Score
 from rollout.session import Agent, Session
+from rollout.threads import off_loop
 
 
 def with_teacher(agent: Agent, teacher: Client | BlockingClient) -> Agent:
@@ -33,7 +34,7 @@ def with_teacher(agent: Agent, teacher: Client | BlockingClient) -> Agent:
         nonlocal compared
         client._require_open()
         if not compared:
-            await asyncio.to_thread(_require_same_tokens, session._client, client)
+            await off_loop(_require_same_tokens, session._client, client)
             compared = True
         try:
             return await agent(session, task)

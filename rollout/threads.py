@@ -1,18 +1,19 @@
-"""Runs blocking calls that nothing may wait for at exit."""
+"""Keeps blocking calls off the event loop, and the user's apart from ours."""
 
 import asyncio
 import contextvars
 import inspect
+import os
 import threading
-import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-USER_THREADS = 64
+# Holds the id of a process that runs a reward.
+WORKER_MARK = "ROLLOUT_REWARD_WORKER"
 
-_user_threads: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = weakref.WeakKeyDictionary()
+_own_threads = ThreadPoolExecutor(thread_name_prefix="rollout-work")
 
 
 async def in_daemon_thread(call: Callable[[], T]) -> T:
@@ -33,16 +34,46 @@ async def in_daemon_thread(call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
-async def call_user_function(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """Sync or async. A sync one never takes the loop, or the threads that tokenize."""
-    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-        return await function(*arguments, **keywords)
-    loop = asyncio.get_running_loop()
-    if loop not in _user_threads:
-        # A semaphore holds on to its loop, so entries do not leave by themselves.
-        for closed in [other for other in list(_user_threads) if other.is_closed()]:
-            _user_threads.pop(closed, None)
-        _user_threads[loop] = asyncio.Semaphore(USER_THREADS)
-    async with _user_threads[loop]:
-        result = await in_daemon_thread(lambda: function(*arguments, **keywords))
-    return await result if inspect.isawaitable(result) else result
+async def off_loop(function: Callable[..., T], /, *arguments: Any) -> T:
+    """For our own short work. Not in the loop's default threads, which agents may fill while they wait for us."""
+    return await asyncio.get_running_loop().run_in_executor(_own_threads, function, *arguments)
+
+
+class UserThreads:
+    """Calls one kind of the user's functions, sync or async. Sync ones get threads, up to `limit` on each loop."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._free: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        # A reward's worker process is there to give it a main thread.
+        if is_async or in_reward_worker():
+            result = function(*arguments, **keywords)
+        else:
+            async with self._semaphore():
+                result = await in_daemon_thread(lambda: function(*arguments, **keywords))
+        return await result if inspect.isawaitable(result) else result
+
+    def _semaphore(self) -> asyncio.Semaphore:
+        loop = asyncio.get_running_loop()
+        if loop not in self._free:
+            self._free = {other: free for other, free in list(self._free.items()) if not other.is_closed()}
+        return self._free.setdefault(loop, asyncio.Semaphore(self._limit))
+
+
+def in_reward_worker() -> bool:
+    return os.environ.get(WORKER_MARK) == str(os.getpid())
+
+
+# Apart, so that slow rewards cannot keep a tool waiting.
+_reward_threads, _tool_threads = UserThreads(64), UserThreads(256)
+
+
+async def call_reward(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    return await _reward_threads.call(function, *arguments, **keywords)
+
+
+async def call_tool(function: Callable[..., Any], /, **keywords: Any) -> Any:
+    return await _tool_threads.call(function, **keywords)

@@ -30,6 +30,7 @@ SCHEMA = pa.schema(
         # JSON, like `task`: the `datasets` library cannot read a Parquet map.
         ("reward_parts", pa.string()),
         ("turn_rewards", pa.list_(pa.float64())),
+        ("turn_numbers", pa.list_(pa.int32())),
         ("turn_ends", pa.list_(pa.int32())),
         ("stop_reason", pa.string()),
         ("messages", pa.string()),
@@ -113,6 +114,7 @@ def _read_row(record: dict[str, Any]) -> Row:
         record["text"],
         record["finish_reason"],
         tuple(record["turn_ends"]),
+        tuple(record["turn_numbers"]),
         tuple(record["turn_rewards"]),
         None if teacher is None else np.array(teacher, np.float32),
     )
@@ -130,6 +132,7 @@ def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
         "reward": trajectory.reward,
         "reward_parts": json.dumps(dict(trajectory.reward_parts)),
         "turn_rewards": [],
+        "turn_numbers": [],
         "turn_ends": [],
         "stop_reason": trajectory.stop_reason and _storable(str(trajectory.stop_reason)),
     }
@@ -142,6 +145,7 @@ def _row_fields(row: Row) -> dict[str, Any]:
         "text": _storable(row.text),
         "finish_reason": row.finish_reason,
         "turn_rewards": row.turn_rewards,
+        "turn_numbers": row.turn_numbers,
         "turn_ends": row.turn_ends,
         "teacher_logprobs": None if teacher is None else np.ma.masked_invalid(teacher).tolist(),
     }

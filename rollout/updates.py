@@ -11,6 +11,7 @@ from rollout.engine import Engine, answer_within
 from rollout.errors import EngineError, RefusedError, RolloutError, UnreachableError, WeightUpdateError
 from rollout.fleet import Fleet
 from rollout.rotation import Rotation
+from rollout.threads import off_loop
 from rollout.transport import Limits
 from rollout.weights import CheckFailed, Measurement, Probe, WeightUpdate, Witness
 
@@ -51,7 +52,7 @@ class Updates:
         """The weights become the current ones if any engine takes them. The others leave the rotation."""
         unused = staging = contextlib.ExitStack()
         try:
-            path_for = await asyncio.to_thread(lambda: staging.enter_context(self._fleet.stage_weights(folder)))
+            path_for = await off_loop(lambda: staging.enter_context(self._fleet.stage_weights(folder)))
             weights = _Weights(version, path_for, staging, checked=probe is not None)
             for rounds_left in reversed(range(UPDATE_ROUNDS)):
                 async with self.lock:
@@ -73,7 +74,7 @@ class Updates:
                     break
             raise WeightUpdateError(faults)
         finally:
-            await asyncio.to_thread(unused.close)
+            await off_loop(unused.close)
 
     async def restore(self, engine: Engine) -> bool:
         """With the lock held: brings an engine to the current weights. False if only an update can do that."""
@@ -83,7 +84,7 @@ class Updates:
         if engine.in_doubt or engine.dialect.version_label != str(weights.version):
             if weights.checked and not weights.witness:
                 return False
-            path = await asyncio.to_thread(weights.path_for, engine.index)
+            path = await off_loop(weights.path_for, engine.index)
             async with answer_within(max(self._limits.stall_timeout, 4 * weights.seconds_to_load)):
                 await self._load(engine, path, weights.version, None)
         engine.in_doubt = True
@@ -96,7 +97,7 @@ class Updates:
     async def close(self) -> None:
         weights, self._current = self._current, None
         if weights:
-            await asyncio.to_thread(weights.staging.close)
+            await off_loop(weights.staging.close)
 
     async def _update_all(self, weights: _Weights, probe: Probe | None) -> WeightUpdate | None:
         # Fetched first, so that the engines generate while the files travel.
@@ -131,7 +132,7 @@ class Updates:
 
     async def _paths(self, weights: _Weights) -> dict[Engine, str]:
         engines = [engine for engine in self._rotation.engines if engine.answers]
-        fetches = (asyncio.to_thread(weights.path_for, engine.index) for engine in engines)
+        fetches = (off_loop(weights.path_for, engine.index) for engine in engines)
         paths = {}
         for engine, path in zip(engines, await asyncio.gather(*fetches, return_exceptions=True), strict=True):
             if isinstance(path, EngineError):

@@ -13,6 +13,7 @@ from rollout.failure_budget import FailureBudget
 from rollout.records import Group
 from rollout.run_folder import RunFolder, part_number
 from rollout.summary import Summary
+from rollout.threads import off_loop
 from rollout.trajectory_files import read_trajectories
 from rollout_cli.display import console, progress_bar, routes_text
 
@@ -102,7 +103,7 @@ async def _run_and_save(
     try:
         while not playing.done():
             await asyncio.wait([playing], timeout=SAVE_SECONDS)
-            saving = asyncio.ensure_future(asyncio.to_thread(save))
+            saving = asyncio.ensure_future(off_loop(save))
             await asyncio.shield(saving)
         playing.result()
     finally:

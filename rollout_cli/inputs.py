@@ -65,5 +65,5 @@ class Play(NamedTuple):
 
             model, _, label = self.reward.removeprefix("model=").partition("#")
             return RewardModel(model, label=label or None, prompt_field=self.prompt_field)
-        reward = load_reward(self.reward)
+        reward = load_reward(self.reward, prompt_field=self.prompt_field)
         return rewards.isolated(reward, timeout=self.reward_timeout) if self.reward_timeout is not None else reward

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.errors import require
-from rollout.records import Group
+from rollout.records import Group, Row, Trajectory
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,8 @@ class Batch:
     turn_rewards: Tensor
     # [rows]. The rows of an episode share its total reward and its index.
     rewards: Tensor
+    # Without the rewards of turns that came before the row's first.
+    rewards_to_go: Tensor
     temperatures: Tensor
     group_index: Tensor
     episode_index: Tensor
@@ -49,6 +51,13 @@ class Batch:
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, **{name: change(tensor) for name, tensor in vars(self).items() if tensor is not None})
+
+
+def _reward_to_go(episode: Trajectory, row: Row) -> float:
+    turns = (turn for own in episode.rows for turn in zip(own.turn_numbers, own.turn_rewards, strict=True))
+    return float(
+        (episode.reward or 0) - sum(reward for number, reward in turns if reward and number < row.turn_numbers[0])
+    )
 
 
 def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
@@ -90,6 +99,7 @@ def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
         versions=versions,
         turn_rewards=turn_rewards,
         rewards=torch.tensor([episodes[owner].reward or 0 for owner in owners], dtype=torch.float32),
+        rewards_to_go=torch.tensor([_reward_to_go(episode, row) for episode in episodes for row in episode.rows]),
         temperatures=torch.tensor([row.temperature for row in rows], dtype=torch.float32),
         group_index=torch.tensor([group_ids[episodes[owner].group_id] for owner in owners]),
         episode_index=torch.tensor(owners),

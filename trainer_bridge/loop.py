@@ -15,11 +15,12 @@ import msgspec
 from rollout.blocking import BlockingClient, BlockingStream, examine_blocking
 from rollout.client import DEFAULT_SAMPLING
 from rollout.episodes import list_tasks
-from rollout.errors import RolloutError, require
+from rollout.errors import RewardError, RolloutError, require
 from rollout.records import Group, Task
+from rollout.rewards.values import Score
 from rollout.run_folder import RunFolder
 from rollout.sampling import Sampling, derive_seed
-from rollout.session import Agent
+from rollout.session import Agent, Session
 from rollout.summary import Summary
 from rollout.weights import HALF_PRECISION_TOLERANCE
 from trainer_bridge.batch import collate
@@ -70,7 +71,7 @@ def train(
             trainer.load_checkpoint(checkpoint)
         options = schedule.stream_options() | {"start": start and start.position}
         stream = stack.enter_context(
-            client.stream(agent, tasks, sampling=sampling, epochs=None, shuffle=True, **options)
+            client.stream(_trainable(agent), tasks, sampling=sampling, epochs=None, shuffle=True, **options)
         )
         weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance)
         stack.enter_context(closing(weights))
@@ -84,6 +85,20 @@ def train(
             run.save_what_was_learned()
             raise
         return run.history
+
+
+def _trainable(agent: Agent) -> Agent:
+    """Fails an episode that could not be learned from, which would otherwise end the run."""
+
+    async def checked(session: Session, task: Task) -> Score | None:
+        score, rows = await agent(session, task), session.rows
+        has_signal = any(row.teacher_logprobs is not None or set(row.turn_rewards) != {None} for row in rows)
+        if score is None and not has_signal:
+            raise RewardError("the agent returned None: return a reward")
+        require(all(row.temperature > 0 for row in rows), "a greedy turn cannot be trained on: raise its temperature")
+        return score
+
+    return checked
 
 
 class _Run:

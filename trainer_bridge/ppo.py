@@ -147,7 +147,9 @@ class PPOTrainer:
             advantages = grpo(batch.rewards, batch.group_index, batch.episode_index)[:, None] * mask
             targets = Targets(logprobs, batch.logprobs, advantages, None, None, reference)
         else:
-            advantages, returns = gae(batch.rewards, values, mask, spec.gamma, spec.gae_lambda, batch.turn_rewards)
+            advantages, returns = gae(
+                batch.rewards_to_go, values, mask, spec.gamma, spec.gae_lambda, batch.turn_rewards
+            )
             targets = Targets(logprobs, batch.logprobs, whiten(advantages, mask), values, returns, reference)
         if batch.teacher_logprobs is None:
             return targets

@@ -13,6 +13,7 @@ from rollout.errors import InputError, RewardError, require, suggest
 from rollout.model import load_tokenizer, task_messages
 from rollout.records import Completion, Conversation, Task
 from rollout.tasks import find_prompt
+from rollout.threads import off_loop
 
 
 class RewardModel:
@@ -54,7 +55,7 @@ class RewardModel:
         self._working = False
 
     async def __call__(self, task: Task, completion: Completion) -> float:
-        token_ids = await asyncio.to_thread(self._encode, task, completion)
+        token_ids = await off_loop(self._encode, task, completion)
         if len(token_ids) > self._max_length:
             raise RewardError(f"the text has {len(token_ids)} tokens, and the reward model takes {self._max_length}")
         score: Future[float] = Future()
@@ -70,7 +71,7 @@ class RewardModel:
             return list(self._tokenizer.encode(completion.text))
         if isinstance(completion, Conversation):
             prompt: Any = completion.messages
-            messages = [{**message, "content": message["content"] or ""} for message in prompt]
+            messages = completion.messages
         else:
             prompt = find_prompt(task, self._prompt_field)
             messages = [*task_messages(prompt, None), {"role": "assistant", "content": completion.text}]

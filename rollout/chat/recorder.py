@@ -110,14 +110,14 @@ class Recorder:
             body = completion_body(await turn, self._model)
         except asyncio.CancelledError:
             if (handler := asyncio.current_task()) and handler.cancelling():
+                session._was_abandoned = True
                 raise
             return _no_episode()
         except ContextFullError as error:
-            return _error(400, str(error), "context_length_exceeded")
+            return _error(400, f"{ContextFullError.code}: {error}", ContextFullError.code)
         except Exception as error:
             if isinstance(error, InputError) and not isinstance(error, TemplateError):
                 return _error(400, str(error))
-            # An agent may go on after an error, and its low reward would not be the model's doing.
             session._hidden_failure = traceback.format_exc()
             return _error(400 if isinstance(error, InputError) else 500, str(error))
         if request.stream:

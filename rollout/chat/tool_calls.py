@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rollout.chat.messages import Message
 from rollout.records import Completion
+from rollout.text import before_stop
 
 HERMES_OPENING = "<tool_call>"
-_HERMES_CALL = re.compile(r"\s*<tool_call>\s*")
+_HERMES_CALL = re.compile(r"<tool_call>\s*")
 _HERMES_CLOSING = re.compile(r"\s*(?:</tool_call>|\Z)")
-_LLAMA_CALL = re.compile(r'\s*(?:<\|python_tag\|>)?\s*(?=\{\s*"(?:name|type|function|parameters)")')
+_LLAMA_CALL = re.compile(r'\s*+(?:<\|python_tag\|>)?\s*+(?=\{\s*"(?:name|type|function|parameters)")')
 _END_OF_REASONING = "</think>"
 
 
@@ -24,12 +26,17 @@ class Parsed(NamedTuple):
 
 
 def parse_reply(
-    tokenizer: Any, template: str, prompt: str, completion: Completion, tools: list[dict[str, Any]] | None
+    tokenizer: Any,
+    template: str,
+    prompt: str,
+    completion: Completion,
+    tools: list[dict[str, Any]] | None,
+    stops: Sequence[str],
 ) -> Parsed:
     text = completion.text
     try:
         if getattr(tokenizer, "response_template", None):
-            parsed = _by_response_template(tokenizer, prompt, completion)
+            parsed = _by_response_template(tokenizer, prompt, completion, stops)
             return parsed if tools or not parsed.calls else Parsed(text, [])
         if not tools:
             return Parsed(text, [])
@@ -55,10 +62,10 @@ def as_message(parsed: Parsed, turn: int) -> Message:
     return message
 
 
-def _by_response_template(tokenizer: Any, prompt: str, completion: Completion) -> Parsed:
+def _by_response_template(tokenizer: Any, prompt: str, completion: Completion, stops: Sequence[str]) -> Parsed:
     # With its special tokens, which such templates go by.
     sampled = tokenizer.decode(completion.token_ids.tolist(), clean_up_tokenization_spaces=False)
-    message = tokenizer.parse_response(sampled, prefix=prompt)
+    message = tokenizer.parse_response(before_stop(sampled, stops), prefix=prompt)
     calls = [_read_call(call.get("function", call)) for call in message.get("tool_calls") or ()]
     reasoning = message.get("reasoning_content") or message.get("thinking")
     return Parsed(message.get("content") or "", calls, None, reasoning)
@@ -67,7 +74,7 @@ def _by_response_template(tokenizer: Any, prompt: str, completion: Completion) -
 def _hermes(text: str) -> tuple[str, list[dict[str, Any]]]:
     content, calls, position = "", [], 0
     while opening := _HERMES_CALL.search(text, position):
-        content += text[position : opening.start()]
+        content += text[position : opening.start()].rstrip()
         call, end = json.JSONDecoder().raw_decode(text, opening.end())
         if not (closing := _HERMES_CLOSING.match(text, end)):
             raise ValueError("expected </tool_call> after the call's JSON object")
@@ -79,16 +86,14 @@ def _hermes(text: str) -> tuple[str, list[dict[str, Any]]]:
 def _llama(text: str) -> tuple[str, list[dict[str, Any]]]:
     if not (opening := _LLAMA_CALL.match(text)):
         return text, []
-    calls: list[dict[str, Any]] = []
-    position = opening.end()
-    while position < len(text):
-        call, end = json.JSONDecoder().raw_decode(text, position)
-        # An answer in JSON, which happens to have such a key.
-        if not calls and isinstance(call, dict) and not {"parameters", "arguments", "function"} & call.keys():
-            return text, []
-        calls.append(_read_call(call))
-        position = len(text) - len(text[end:].lstrip("; \t\n"))
-    return "", calls
+    call, end = json.JSONDecoder().raw_decode(text, opening.end())
+    # An answer in JSON, which happens to have such a key.
+    if not {"parameters", "arguments", "function"} & call.keys():
+        return text, []
+    # Llama 3's template refuses a message with several.
+    if text[end:].strip("; \t\n"):
+        raise ValueError("make one call at a time, with nothing after it")
+    return "", [_read_call(call)]
 
 
 def _read_call(call: Any) -> dict[str, Any]:

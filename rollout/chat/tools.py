@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from rollout.errors import InputError, RolloutError, require, suggest
-from rollout.threads import call_user_function
+from rollout.threads import call_tool
 
 Tool = Callable[..., Any]
 
@@ -30,10 +30,10 @@ async def run_tool(tools: Sequence[Tool], call: Mapping[str, Any]) -> str:
     if name not in by_name:
         return f"Error: there is no tool {name!r}. {suggest(name, by_name)}"
     try:
-        result = await call_user_function(by_name[name], **_typed(by_name[name], call["function"]["arguments"]))
+        result = await call_tool(by_name[name], **_typed(by_name[name], call["function"]["arguments"]))
     except RolloutError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return f"Error: {type(error).__name__}: {error}"
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
@@ -47,6 +47,9 @@ def _typed(tool: Tool, arguments: str) -> dict[str, Any]:
             typed[name] = msgspec.convert(value, hints.get(name, Any), strict=False)
         except msgspec.ValidationError as error:
             raise TypeError(f"argument {name!r}: {error}") from None
+        # A type that msgspec cannot check.
+        except TypeError:
+            typed[name] = value
     return typed
 
 

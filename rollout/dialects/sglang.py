@@ -1,6 +1,5 @@
 """SGLang's `/generate` and its control routes."""
 
-import asyncio
 from operator import attrgetter
 from typing import Any, Literal, Self
 
@@ -12,6 +11,7 @@ from rollout.errors import EngineError, RefusedError, ReplyError
 from rollout.records import Scores
 from rollout.replies import Int32, LabelSpan, Reply, decode_body, require_tiling
 from rollout.score_replies import build_scores
+from rollout.threads import off_loop
 from rollout.token_arrays import read_ids, read_logprobs, require_same
 from rollout.transport import Link
 
@@ -149,7 +149,7 @@ class SglangDialect(Dialect):
     async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
         parameters = {"max_new_tokens": 0, "temperature": 1.0}
         reply = await self._link.infer(self.route, _request_body(request_id, token_ids, parameters, 0, top_k))
-        return await asyncio.to_thread(_parse_scores, reply, token_ids, top_k, width)
+        return await off_loop(_parse_scores, reply, token_ids, top_k, width)
 
     async def pause(self) -> None:
         try:

@@ -13,6 +13,7 @@ from rollout.records import Scores
 from rollout.replies import Reply, parse_reply
 from rollout.sampling import Sampling
 from rollout.score_replies import parse_packed_scores, parse_prompt_logprobs
+from rollout.threads import off_loop
 from rollout.transport import Link
 
 GENERATE_ROUTE = "/inference/v1/generate"
@@ -133,7 +134,7 @@ class GenerateDialect(VllmDialect):
         body = self._body(Request(request_id, token_ids, ONE_TOKEN, 1, None), text=False)
         body["sampling_params"] |= {"logprobs": None, "prompt_logprobs": top_k}
         reply = await self._link.infer(GENERATE_ROUTE, body)
-        return await asyncio.to_thread(parse_prompt_logprobs, reply, token_ids, top_k)
+        return await off_loop(parse_prompt_logprobs, reply, token_ids, top_k)
 
     def _body(self, request: Request, text: bool) -> dict[str, Any]:
         parameters = sampling_fields(request)

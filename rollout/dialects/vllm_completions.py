@@ -1,6 +1,5 @@
 """vLLM's `/v1/completions`, for servers that were started without the token routes."""
 
-import asyncio
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +10,7 @@ from rollout.errors import RefusedError, ReplyError
 from rollout.records import Scores
 from rollout.replies import Int32, LabelSpan, Reply, decode_body, require_tiling
 from rollout.score_replies import parse_prompt_logprobs
+from rollout.threads import off_loop
 from rollout.token_arrays import read_ids, read_logprobs, require_same_length
 
 
@@ -63,7 +63,7 @@ class CompletionsDialect(VllmDialect):
     async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
         body = self._body(Request(request_id, token_ids, ONE_TOKEN, 1, None))
         reply = await self._link.infer(self.route, body | {"logprobs": None, "prompt_logprobs": top_k})
-        return await asyncio.to_thread(parse_prompt_logprobs, reply, token_ids, top_k)
+        return await off_loop(parse_prompt_logprobs, reply, token_ids, top_k)
 
     def _body(self, request: Request) -> dict[str, Any]:
         identity = {"model": self._served_name, "request_id": request.id}

@@ -10,10 +10,12 @@ from rollout.rewards.groups import PerGroup
 from rollout.rewards.matching import expected_answer
 from rollout.rewards.values import Reward
 from rollout.tasks import find_prompt
-from rollout.threads import call_user_function
+from rollout.threads import call_reward
 
 
-def from_trl(*functions: Callable[..., Any], weights: Sequence[float] | None = None) -> Reward:
+def from_trl(
+    *functions: Callable[..., Any], weights: Sequence[float] | None = None, prompt_field: str | None = None
+) -> Reward:
     """TRL's reward functions, called once for each group. Each gives a named part.
 
     As in TRL, None means that a function does not apply to a task. If none applies, the episode fails.
@@ -24,7 +26,7 @@ def from_trl(*functions: Callable[..., Any], weights: Sequence[float] | None = N
     names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
 
     async def reward(task: Task, completions: list[Completion]) -> list[dict[str, float] | None]:
-        prompt, count = find_prompt(task), len(completions)
+        prompt, count = find_prompt(task, prompt_field), len(completions)
         keywords = {
             **{name: [value] * count for name, value in task.items() if name not in ("prompt", "completion")},
             "prompts": [prompt] * count,
@@ -36,7 +38,7 @@ def from_trl(*functions: Callable[..., Any], weights: Sequence[float] | None = N
         }
         parts: list[dict[str, float]] = [{} for _ in completions]
         for name, function, weight in zip(names, functions, weights or [1] * len(functions), strict=True):
-            scores = await call_user_function(function, **_accepted(function, keywords))
+            scores = await call_reward(function, **_accepted(function, keywords))
             require(hasattr(scores, "__len__") and len(scores) == count, f"{name} must return {count} scores")
             for own, score in zip(parts, scores, strict=True):
                 if score is not None:
@@ -57,7 +59,7 @@ def from_verl(compute_score: Callable[..., Any]) -> Reward:
             "ground_truth": known["ground_truth"] if "ground_truth" in known else expected_answer(task),
             "extra_info": task.get("extra_info") or {},
         }
-        score = await call_user_function(compute_score, **_accepted(compute_score, keywords))
+        score = await call_reward(compute_score, **_accepted(compute_score, keywords))
         # Its other entries are for logs, and must not be added to the reward.
         return score["score"] if isinstance(score, Mapping) else score
 

@@ -22,6 +22,7 @@ import cloudpickle
 from rollout.errors import InputError, RewardError, require
 from rollout.rewards import worker
 from rollout.rewards.groups import PerGroup
+from rollout.threads import in_reward_worker
 
 START_SECONDS = 300.0
 # A worker ends itself at the deadline, after writing down where it was.
@@ -58,14 +59,15 @@ class Isolated:
     def __reduce__(self) -> tuple[Any, ...]:
         return Isolated, (self._function, self._timeout, self._workers, self._imports)
 
-    def __call__(self, *arguments: Any) -> Any:
-        if os.environ.get(worker.MARK) == str(os.getpid()):
-            return worker.call(self._function, arguments)
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        # A grader that calls another isolated one starts no workers of its own.
+        if in_reward_worker():
+            return self._function(*arguments, **keywords)
         process = self._idle.get()
         try:
             if process is None or not process.is_alive():
                 process = _Worker(self._function, self._imports)
-            return process.call(arguments, self._timeout)
+            return process.call((arguments, keywords), self._timeout)
         finally:
             self._idle.put(process)
 

@@ -16,10 +16,9 @@ from rollout.errors import InputError, require, suggest
 from rollout.rewards.values import Reward
 
 BUILT_IN: dict[str, Reward] = {"math": rewards.math, "last_number": rewards.last_number, "exact": rewards.exact}
-ADAPTERS: dict[str, Callable[[Any], Reward]] = {"trl": rewards.from_trl, "verl": rewards.from_verl}
 
 
-def load_reward(name: str) -> Reward:
+def load_reward(name: str, *, prompt_field: str | None = None) -> Reward:
     """A built-in name, `regex=PATTERN`, `module:function` or `file.py:function`.
 
     Put `trl=` or `verl=` before a function that was written for one of those.
@@ -27,8 +26,10 @@ def load_reward(name: str) -> Reward:
     kind, _, argument = name.partition("=")
     if kind == "regex" and argument:
         return rewards.regex(argument)
-    if kind in ADAPTERS:
-        return ADAPTERS[kind](load_function(argument, "reward"))
+    if kind == "trl":
+        return rewards.from_trl(load_function(argument, "reward"), prompt_field=prompt_field)
+    if kind == "verl":
+        return rewards.from_verl(load_function(argument, "reward"))
     if ":" not in name:
         hint = f"{suggest(name, BUILT_IN)} Name your own as file.py:function."
         require(name in BUILT_IN, f"unknown reward {name!r}. {hint}")
@@ -68,6 +69,11 @@ def _import_file(path: Path, role: str) -> ModuleType:
     require(path.is_file(), f"{role}: {path} does not exist")
     # For the modules that lie beside it.
     sys.path.append(str(path.parent.resolve()))
+    importlib.invalidate_caches()
+    # By its own name where that finds it, so that a worker process can import it too.
+    named = importlib.util.find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
+    if named and named.origin and Path(named.origin).resolve() == path.resolve():
+        return importlib.import_module(path.stem)
     spec = importlib.util.spec_from_file_location(f"rollout_{role}_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

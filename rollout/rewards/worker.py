@@ -13,22 +13,21 @@ from typing import Any
 
 import cloudpickle
 
-# Holds a worker's process id, so that a grader which calls another isolated one starts no workers of its own.
-MARK = "ROLLOUT_REWARD_WORKER"
+from rollout.threads import WORKER_MARK
 
 
-def call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    result = function(*arguments)
+def call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    result = function(*arguments, **keywords)
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
 def serve(pipe: Connection, dump: int) -> None:
-    os.environ[MARK] = str(os.getpid())
+    os.environ[WORKER_MARK] = str(os.getpid())
     faulthandler.enable(dump)
     try:
         payload, imports = pipe.recv()
         # Now, so that their time does not count towards the first call's.
-        for name in ("rollout.records", *imports):
+        for name in imports:
             importlib.import_module(name)
         function = cloudpickle.loads(payload)
     except Exception:
@@ -40,7 +39,7 @@ def serve(pipe: Connection, dump: int) -> None:
         # From a thread that needs no interpreter lock. It also ends a grader whose owner has been killed.
         faulthandler.dump_traceback_later(timeout, file=dump, exit=True)
         try:
-            reply = cloudpickle.dumps((True, call(function, cloudpickle.loads(arguments))))
+            reply = cloudpickle.dumps((True, call(function, *cloudpickle.loads(arguments))))
         except BaseException:
             reply = cloudpickle.dumps((False, traceback.format_exc()))
         faulthandler.cancel_dump_traceback_later()

@@ -115,11 +115,12 @@ async def test_a_cancellation_or_exit_inside_an_agent_fails_only_its_episode(cli
 
 async def test_episodes_do_not_see_each_others_changes_to_a_task(client):
     async def agent(session, task):
+        task["messages"][0]["content"] += "!"
         task["messages"].append("mine")
         return len(task["messages"])
 
-    (group,) = await collect(client, agent, [{"messages": []}], group_size=3)
-    assert [(episode.reward, episode.task) for episode in group] == [(1, {"messages": []})] * 3
+    (group,) = await collect(client, agent, [{"messages": [{"content": ""}]}], group_size=3)
+    assert [(episode.reward, episode.task) for episode in group] == [(2, {"messages": [{"content": ""}]})] * 3
 
 
 async def test_a_sync_reward_does_not_block_the_loop_and_an_async_one_is_awaited(client):

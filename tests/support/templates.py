@@ -26,6 +26,7 @@ LLAMA = """\
 {%- for message in messages %}
 {{- '<|header|>' + ('ipython' if message.role == 'tool' else message.role) + '<|end_header|>\\n\\n' }}
 {%- if message.tool_calls %}{% set call = message.tool_calls[0].function %}
+{%- if message.tool_calls | length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}
 {{- '{"name": "' + call.name + '", "parameters": ' }}{{ call.arguments | tojson }}{{ '}<|eom|>' }}
 {%- else %}{{ message.content | trim }}{{ '<|eot|>' }}{% endif %}
 {%- endfor %}{% if add_generation_prompt %}{{ '<|header|>assistant<|end_header|>\\n\\n' }}{% endif %}"""

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from engine_launcher.conformance.models import Reference, build_model, build_tokenizer
-from rollout import BlockingClient, RolloutError, Sampling, single_turn, with_teacher
+from rollout import BlockingClient, RolloutError, Row, Sampling, single_turn, with_teacher
 from rollout.trajectory_files import read_trajectories
 from tests.support.servers import engine_process
 from tests.support.trajectories import completion, episode, row
@@ -20,15 +21,14 @@ from trainer_bridge.advantages import gae
 
 
 def two_turns(first_reward=None):
-    first = row([5, 6], [7, 8])
-    prompt = np.array([5, 6, 7, 8, 9], np.int32)
-    joined = first.extended(prompt, completion([10, 11]))
-    return dataclasses.replace(joined, turn_rewards=(first_reward, None)), first, row(prompt, [10, 11])
+    first = dataclasses.replace(row([5, 6], [7, 8]), turn_rewards=(first_reward,))
+    prompt, second = np.array([5, 6, 7, 8, 9], np.int32), completion([10, 11])
+    return first.extended(prompt, second, 1), first, Row.from_turn(prompt, second, 1.0, 1)
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
 def test_an_episode_teaches_the_same_in_one_row_as_in_two(tiny_model, algorithm):
-    joined, *split = two_turns()
+    joined, *split = two_turns(first_reward=0.75)
     gradients = []
     for rows in ([joined], split):
         trainer = new_trainer(tiny_model, algorithm=algorithm, gae_lambda=1)
@@ -37,6 +37,20 @@ def test_an_episode_teaches_the_same_in_one_row_as_in_two(tiny_model, algorithm)
         trainer.step(collate([[episode(*rows, reward=1), *others]]))
         gradients.append(steps[0])
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
+
+
+def test_an_episode_that_cannot_be_learned_from_fails_and_the_run_goes_on(embedded_url, tiny_model, tmp_path):
+    samples = itertools.count()
+
+    async def agent(session, task):
+        sample = next(samples)
+        await session.generate([5], Sampling(max_tokens=2, temperature=float(sample != 1)))
+        return sample or None
+
+    with BlockingClient(embedded_url) as client:
+        schedule = Schedule(steps=1, group_size=4, groups_per_step=1)
+        history = train(client, new_trainer(tiny_model), agent, [{}], out=tmp_path, schedule=schedule)
+    assert (history[1]["failed"], history[1]["reward"]) == (2, 2.5)
 
 
 def test_a_turns_reward_reaches_only_the_tokens_up_to_that_turn():

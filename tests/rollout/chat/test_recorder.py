@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import agents
 import aiohttp
@@ -187,12 +188,46 @@ async def test_an_agent_can_shorten_a_reply_but_not_bias_it(scripted, caplog):
     assert sent["seed"] != 1 and "temperature, top_p, logit_bias, seed" in caplog.text
 
 
-async def test_an_outage_that_the_agent_swallows_is_still_a_failure(scripted):
+async def test_more_sync_agents_than_default_threads_do_not_starve_the_endpoint(scripted):
+    def ask(session):
+        with openai.OpenAI(base_url=session.base_url, api_key=session.api_key, timeout=20, max_retries=0) as client:
+            return len(client.chat.completions.create(model="any", messages=QUESTION).choices)
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    engine = await scripted()
+    for _ in range(4):
+        engine.say("two")
+    (group,) = await collect(engine.client, lambda session, _: asyncio.to_thread(ask, session), [{}], group_size=4)
+    assert [episode.reward for episode in group] == [1] * 4
+
+
+async def test_turn_rewards_outlast_a_full_context_behind_an_sdk(scripted):
     async def agent(session, task):
-        await post(session.base_url, session.api_key, {})
+        async with sdk(session) as client:
+            await client.chat.completions.create(model="any", messages=QUESTION)
+            session.reward_turn(0.5)
+            await client.chat.completions.create(model="any", messages=QUESTION * 20)
+
+    engine = await scripted(context=200)
+    engine.say("two")
+    episode = await engine.play(agent)
+    assert (episode.reward, episode.stop_reason) == (0.5, "context")
+
+
+@pytest.mark.parametrize("way", ["endpoint", "direct", "hangs up", "template"])
+async def test_a_fault_that_the_agent_swallows_is_still_a_failure(scripted, way):
+    async def agent(session, task):
+        asking = session.chat(QUESTION) if way == "direct" else post(session.base_url, session.api_key, {})
+        asking = asyncio.create_task(asking)
+        if way == "hangs up":
+            await until(lambda: engine.fake.open_requests)
+            asking.cancel()
+            await until(lambda: not engine.fake.open_requests)
+        await asyncio.gather(asking, return_exceptions=True)
         return 0
 
-    engine = await scripted()
-    engine.fake.default = lambda *_: web.Response(status=500)
+    engine = await scripted("{{ raise_exception('no system role') }}" if way == "template" else None)
+    engine.fake.default = hang if way == "hangs up" else lambda *_: web.Response(status=500)
     episode = await engine.play(agent)
-    assert episode.reward is None and "HTTP 500" in episode.error
+    assert episode.reward is None
+    assert {"hangs up": "hung up", "template": "no system role"}.get(way, "HTTP 500") in episode.error

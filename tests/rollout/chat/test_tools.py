@@ -4,6 +4,7 @@ import json
 import pytest
 
 from rollout import RolloutError, Sampling, tool_loop
+from rollout.chat.tools import run_tool
 from tests.support import templates
 
 
@@ -16,6 +17,8 @@ def add(a: int, b: int = 0) -> int:
     """
     if a == 13:
         raise ValueError("unlucky")
+    if a == 15:
+        raise SystemExit(2)
     if a == 14:
         raise RolloutError("the sandbox is down")
     return a + b
@@ -44,23 +47,24 @@ async def play(engine, *replies, end="<|im_end|>", sampling=None, **limits):
     return episode, seen and [message["content"] for message in seen[0].messages if message["role"] != "assistant"][1:]
 
 
+ONE_AT_A_TIME = "Error: the tool call is malformed: make one call at a time, with nothing after it"
+LLAMA_CALL = '{"name": "add", "parameters": {"a": 2, "b": 3}}'
+
+
 @pytest.mark.parametrize(
-    ("template", "end", "calls"),
+    ("template", "end", "calls", "expected"),
     [
-        (templates.CHATML, "<|im_end|>", "Let me see.\n" + call(a=2, b="3") + "\n" + call("wait", seconds=0)),
-        (
-            templates.LLAMA,
-            "<|eot|>",
-            '{"name": "add", "parameters": {"a": 2, "b": 3}}; {"name": "wait", "parameters": {"seconds": 0}}',
-        ),
+        (templates.CHATML, "<|im_end|>", f"Let me see.\n{call(a=2, b='3')}\n{call('wait', seconds=0)}", ["5", "done"]),
+        (templates.LLAMA, "<|eot|>", LLAMA_CALL, ["5"]),
+        (templates.LLAMA, "<|eot|>", f"{LLAMA_CALL}; {LLAMA_CALL}", [ONE_AT_A_TIME]),
     ],
-    ids=["hermes", "llama"],
+    ids=["hermes", "llama", "two llama calls"],
 )
-async def test_the_loop_runs_sync_and_async_tools_and_masks_their_results(scripted, template, end, calls):
+async def test_the_loop_runs_sync_and_async_tools_and_masks_their_results(scripted, template, end, calls, expected):
     engine = await scripted(template)
     episode, results = await play(engine, calls, "It is 5.", end=end)
     (row,) = episode.rows
-    assert (results, episode.stop_reason, episode.reward) == (["5", "done"], "answered", 1)
+    assert (results, episode.stop_reason, episode.reward) == (expected, "answered", 1)
     assert engine.tokenizer.decode(row.token_ids[row.loss_mask]) == f"{calls}{end}It is 5.{end}"
     assert "Adds two numbers." in engine.text_of(row)
 
@@ -78,6 +82,7 @@ async def test_the_loop_runs_sync_and_async_tools_and_masks_their_results(script
         (call(a="one"), "argument 'a': Expected `int`"),
         (call(b=1), "missing a required argument"),
         (call(a=1, c=1), "unexpected keyword"),
+        (call(a=15), "SystemExit: 2"),
         (call(a=13), "ValueError: unlucky"),
     ],
 )
@@ -116,6 +121,8 @@ async def test_each_limit_is_a_named_stop_reason_and_the_episode_is_still_scored
     engine = await scripted(context=context)
     episode, _ = await play(engine, *[call("wait", seconds=1000 * (reason == "max_seconds"))] * 10, **options)
     assert (episode.stop_reason, episode.reward) == (reason, 1)
+    if reason == "max_turns":
+        assert len(episode.rows[0].turn_ends) == 2
     if reason == "max_tokens":
         assert episode.rows[0].sampled_tokens == 100
 
@@ -123,6 +130,18 @@ async def test_each_limit_is_a_named_stop_reason_and_the_episode_is_still_scored
 async def test_a_template_that_ignores_tools_is_an_error(scripted):
     episode, _ = await play(await scripted(template=None))
     assert "ignores tools" in episode.error and "chat_template" in episode.error
+
+
+async def test_a_template_whose_calls_cannot_be_read_is_an_error(scripted):
+    episode, _ = await play(await scripted(templates.CHATML.replace("tool_call>", "call>")))
+    assert "response_template" in episode.error
+
+
+async def test_an_argument_of_a_type_that_cannot_be_checked_is_passed_on():
+    def total(numbers: list[int] | list[float]) -> float:
+        return sum(numbers)
+
+    assert await run_tool([total], {"function": {"name": "total", "arguments": '{"numbers": [1, 2]}'}}) == "3"
 
 
 async def test_a_tokenizers_own_response_template_reads_the_reply(scripted):

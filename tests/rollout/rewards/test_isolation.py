@@ -53,6 +53,17 @@ def test_an_async_reward_from_a_file_can_use_math(tmp_path):
     assert grade({"answer": "1/2"}, completion(text="It is 0.5")) == 2
 
 
+def test_an_adapted_grader_from_a_file_gets_a_main_thread(tmp_path):
+    (tmp_path / "their_grader.py").write_text(
+        "import functools, threading\n"
+        "@functools.lru_cache\n"
+        "def on_main_thread(): return threading.current_thread() is threading.main_thread()\n"
+        "def score(solution_str, ground_truth): return on_main_thread()\n"
+    )
+    grade = rewards.isolated(load_reward(f"verl={tmp_path}/their_grader.py:score"))
+    assert grade({"answer": "1"}, completion()) is True
+
+
 def test_a_function_typed_into_an_interpreter_works_and_no_worker_outlives_it():
     script = (
         "import os, time; from rollout import rewards\n"
