@@ -1,9 +1,16 @@
+import signal
+
 import pytest
 
 from engine_launcher.conformance.models import Reference, build_model, build_tokenizer
 from rollout import Client, Limits
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import engine_process
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every command that a test sends Ctrl-C to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
