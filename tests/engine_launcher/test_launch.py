@@ -89,6 +89,7 @@ class TestWithPretendGpus:
                 engines.watch()
 
 
+@pytest.mark.faults
 def test_two_engines_and_two_trainers_fit_on_two_cores_and_keep_to_loopback(tiny_model, tmp_path, monkeypatch):
     home = tmp_path / "home"
     home.mkdir()
@@ -120,6 +121,7 @@ def test_two_engines_and_two_trainers_fit_on_two_cores_and_keep_to_loopback(tiny
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.faults
 def test_no_process_survives_the_driver(stand_in, tmp_path, signal_number):
     command = ["serve", "--model", stand_in["model"], "--engine-python", stand_in["python"], "--log-dir", tmp_path]
     with subprocess.Popen(
@@ -145,6 +147,7 @@ def test_the_callers_sigterm_handler_stays():
         signal.signal(signal.SIGTERM, earlier)
 
 
+@pytest.mark.faults
 def test_it_joins_the_cluster_that_it_is_in_and_leaves_it_running(stand_in, tmp_path):
     script = (
         "import ray; from engine_launcher import EngineSpec, launch\n"

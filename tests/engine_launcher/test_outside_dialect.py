@@ -62,7 +62,7 @@ def test_it_passes_the_shipped_suite(package, pytestconfig, monkeypatch):
     (package / "test_plain.py").write_text(SUITE)
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
     result = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=package, capture_output=True, text=True)
-    assert result.returncode == 0 and "16 passed, 8 skipped" in result.stdout, result.stdout
+    assert result.returncode == 0 and "18 passed, 8 skipped" in result.stdout, result.stdout
 
 
 async def test_auto_finds_it_and_checks_what_it_parses(package, fake):

@@ -116,6 +116,7 @@ def test_ctrl_c_saves_the_run_and_the_same_command_goes_on(tiny_model, tmp_path)
     assert metrics_of(tmp_path)[len(saved)]["logprob_gap"] < 1e-3
 
 
+@pytest.mark.faults
 def test_generate_keeps_what_it_finished_and_plays_failed_groups_again(tiny_model, embedded_url, tmp_path):
     (tmp_path / "reward.py").write_text(
         "import asyncio, os\n"
