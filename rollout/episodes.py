@@ -129,18 +129,18 @@ class GroupRunner:
             if not (isinstance(error, ContextFullError) or ContextFullError.code in str(error)):
                 raise
             # Its turns' rewards are all that it earned. Without any, a reward would have to be made up.
-            if not _turn_rewards(session.rows):
+            if not turn_rewards(session.rows):
                 raise
             return None
 
 
-def _turn_rewards(rows: Iterable[Row]) -> list[float]:
+def turn_rewards(rows: Iterable[Row]) -> list[float]:
     return [reward for row in rows for reward in row.turn_rewards if reward is not None]
 
 
 def _total(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict[str, float]]:
     reward, parts = (None, {}) if score is None else read_score(score)
-    if not (of_turns := _turn_rewards(rows)):
+    if not (of_turns := turn_rewards(rows)):
         return reward, parts
     parts = parts or ({} if reward is None else {"final": reward})
     return read_score({**parts, "turns": parts.get("turns", 0) + sum(of_turns)})

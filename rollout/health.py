@@ -118,7 +118,7 @@ class Health:
                 log.log(level, "Engine %s is not back yet: %s", endpoint.url, engine.last_recovery_error)
             self._attempts[engine] += 1
             self._give_up_if_hopeless()
-            pause = self._limits.backoff * 2 ** min(self._attempts[engine] - 1, 30)
+            pause = self._limits._pause_after(self._attempts[engine])
             await asyncio.sleep(min(max(pause, MIN_PAUSE), MAX_PAUSE))
 
     async def _restart(self, engine: Engine) -> Endpoint | None:

@@ -28,9 +28,13 @@ def task_messages(prompt: str | Messages, system: str | None) -> list[Any]:
     )
 
 
+def is_jinja(text: str) -> bool:
+    return "{%" in text or "{{" in text
+
+
 def read_chat_template(template: str | os.PathLike[str]) -> str:
     """A template's text, or that of the file that it names."""
-    if isinstance(template, str) and ("{%" in template or "{{" in template):
+    if isinstance(template, str) and is_jinja(template):
         return template
     try:
         return Path(template).read_text(encoding="utf-8-sig")

@@ -107,5 +107,5 @@ class Router:
         self._counters.retries += 1
         # The work of an engine that has left moves at once.
         if failed[-1].fault is None:
-            ceiling = min(MAX_BACKOFF, self._limits.backoff * 2 ** min(len(failed) - 1, 30))
+            ceiling = min(MAX_BACKOFF, self._limits._pause_after(len(failed)))
             await asyncio.sleep(self._random.uniform(ceiling / 2, ceiling))

@@ -59,8 +59,10 @@ class UserThreads:
     def _semaphore(self) -> asyncio.Semaphore:
         loop = asyncio.get_running_loop()
         if loop not in self._free:
-            self._free = {other: free for other, free in list(self._free.items()) if not other.is_closed()}
-        return self._free.setdefault(loop, asyncio.Semaphore(self._limit))
+            for closed in [other for other in list(self._free) if other.is_closed()]:
+                self._free.pop(closed, None)
+            self._free[loop] = asyncio.Semaphore(self._limit)
+        return self._free[loop]
 
 
 def in_reward_worker() -> bool:

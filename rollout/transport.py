@@ -62,6 +62,9 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for name in ("keepalive", "outage_timeout", "retries", "backoff"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
 
+    def _pause_after(self, failures: int) -> float:
+        return self.backoff * 2.0 ** min(failures - 1, 30)
+
 
 class Pools:
     """Control calls have their own connections, so a pause never queues behind the requests it pauses."""

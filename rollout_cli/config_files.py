@@ -1,7 +1,6 @@
 """Reads a config file and `key=value` overrides. An error names where the bad key or value came from."""
 
 import os
-import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +9,11 @@ from typing import Any, get_args
 import msgspec
 
 from rollout.errors import InputError, require, suggest
+from rollout.model import is_jinja
 from rollout.run_folder import FORMAT
 from rollout.task_files import read_text
 from rollout_cli.config import Config
+from rollout_cli.inputs import with_file
 
 _HERE = Path(__file__).parent
 # A wheel has the configs inside this package, and a checkout has them beside it.
@@ -20,6 +21,7 @@ SHIPPED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / 
 # Set once at the top, so that the engines and the trainer cannot disagree.
 SHARED_KEYS = {f"{section}.{key}": key for section in ("engine", "trainer") for key in ("model", "seed")}
 PATH_KEYS = ("tasks.train", "tasks.eval")
+FUNCTION_KEYS = ("reward", "agent")
 COMMAND_LINE = "command line"
 
 
@@ -120,11 +122,11 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         if not isinstance(value, str) or not value:
             continue
         is_local_model = key == "model" and anchored(value).is_dir()
-        is_template_file = key == "client.chat_template" and "{" not in value
+        is_template_file = key == "client.chat_template" and not is_jinja(value)
         if key in PATH_KEYS or is_local_model or is_template_file or (key == "engine.python" and "/" in value):
             values[key] = str(anchored(value))
-        elif key in ("reward", "agent") and (match := re.fullmatch(r"(?!regex=)(trl=|verl=|)(.+\.py):(.*)", value)):
-            values[key] = f"{match[1]}{anchored(match[2])}:{match[3]}"
+        elif key in FUNCTION_KEYS:
+            values[key] = with_file(value, anchored)
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,12 +1,15 @@
 """Loads a run's agent and tasks, and checks that they fit each other before anything starts."""
 
+import hashlib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from rollout import Task, load_reward, read_tasks, rewards, single_turn
 from rollout.errors import require
+from rollout.model import read_chat_template
 from rollout.rewards.matching import expected_answer
 from rollout.rewards.names import load_function
 from rollout.rewards.numbers import expected_number
@@ -23,6 +26,21 @@ ANSWER_CHECKS: dict[str | None, Callable[[Task], object]] = {
 
 def api_key() -> str | None:
     return os.environ.get("ROLLOUT_API_KEY") or None
+
+
+def with_file(function: str, change: Callable[[str], object]) -> str:
+    """A function's name with another path for its file, if it names one."""
+    match = re.fullmatch(r"(?!regex=)(trl=|verl=|)(.+\.py):(.*)", function)
+    return f"{match[1]}{change(match[2])}:{match[3]}" if match else function
+
+
+def without_folder(function: str | None) -> str | None:
+    """For a run's identity: the checkout may have moved, and each Ray job has its own copy."""
+    return function and with_file(function, lambda file: Path(file).name)
+
+
+def template_fingerprint(template: str | Path | None) -> str | None:
+    return hashlib.sha256(read_chat_template(template).encode()).hexdigest()[:16] if template else None
 
 
 class Play(NamedTuple):
@@ -51,10 +69,8 @@ class Play(NamedTuple):
         return read_tasks(path, check=check)
 
     def identity(self) -> dict[str, str | None]:
-        code = {"agent": self.agent, "reward": self.reward}
-        # Without a file's folder, which differs in each Ray job.
-        names = {role: Path(name).name if name and ".py:" in name else name for role, name in code.items()}
-        return {**names, "prompt_field": self.prompt_field, "system": self.system}
+        code = {"agent": without_folder(self.agent), "reward": without_folder(self.reward)}
+        return {**code, "prompt_field": self.prompt_field, "system": self.system}
 
     def _load_reward(self) -> Reward | None:
         if not self.reward:

@@ -1,6 +1,5 @@
 """The commands and their options. Each imports what it needs when it runs, so that help is quick."""
 
-import hashlib
 import os
 import signal
 import sys
@@ -85,15 +84,14 @@ def generate(
     from rollout.blocking import new_event_loop
     from rollout.episodes import EPISODE_TIMEOUT, GroupRunner
     from rollout.fleet import UrlFleet
-    from rollout.model import read_chat_template, read_model_config
+    from rollout.model import read_model_config
     from rollout.run_folder import RunFolder
     from rollout.task_order import fingerprint
     from rollout_cli.generate import Job
-    from rollout_cli.inputs import Play, api_key
+    from rollout_cli.inputs import Play, api_key, template_fingerprint
 
     play = Play(agent, reward, reward_timeout, prompt_field, system)
     agent_function, task_list = play.load_agent(), play.load_tasks(tasks)
-    template = chat_template and read_chat_template(chat_template)
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
     spec = EngineSpec(
         model=model,
@@ -131,7 +129,7 @@ def generate(
         "--model": model,
         "--tasks": fingerprint(task_list),
         **{f"--{name.replace('_', '-')}": value for name, value in play.identity().items()},
-        "--chat-template": template and hashlib.sha256(template.encode()).hexdigest()[:16],
+        "--chat-template": template_fingerprint(chat_template),
         "--group-size": group_size,
         "--max-tokens": max_tokens,
         "--temperature": temperature,

@@ -1,6 +1,5 @@
 """`rollout train`: wires a config to the engines, the trainer and the loop."""
 
-import hashlib
 import os
 import random
 from collections.abc import Mapping
@@ -14,13 +13,13 @@ from engine_launcher import EngineSpec, launch, ray_cluster
 from engine_launcher.resolve import check_environment, default_gpu_share
 from rollout import BlockingClient, Task, with_teacher
 from rollout.errors import require
-from rollout.model import read_chat_template, read_model_config
+from rollout.model import read_model_config
 from rollout.run_folder import RunFolder, checkpoint_step
 from rollout.session import Agent
 from rollout_cli.config import Config, TasksSection
 from rollout_cli.config_files import config_as_saved
 from rollout_cli.display import console, progress_bar, routes_text, step_line
-from rollout_cli.inputs import Play, api_key
+from rollout_cli.inputs import Play, api_key, template_fingerprint
 from trainer_bridge import TrainerSpec
 from trainer_bridge.identity import run_identity
 
@@ -93,11 +92,11 @@ def _launch_and_train(config: Config, run: RunFolder, agent: Agent, tasks: list[
 
 
 def _identity(config: Config, tasks: list[Task], held_out: list[Task]) -> dict[str, Any]:
-    trainer, template = msgspec.structs.asdict(config.trainer), config.client.chat_template
+    trainer = msgspec.structs.asdict(config.trainer)
     return {
         **run_identity(config.model, config.schedule(), config.sampling, tasks, held_out),
         **config.play().identity(),
-        "chat template": template and hashlib.sha256(read_chat_template(template).encode()).hexdigest()[:16],
+        "chat template": template_fingerprint(config.client.chat_template),
         "teacher": config.teacher.model or bool(config.teacher.url),
         **{f"trainer.{key}": value for key, value in trainer.items() if key not in FREE_TRAINER_KEYS},
     }

@@ -14,7 +14,7 @@ import msgspec
 
 from rollout.blocking import BlockingClient, BlockingStream, examine_blocking
 from rollout.client import DEFAULT_SAMPLING
-from rollout.episodes import list_tasks
+from rollout.episodes import list_tasks, turn_rewards
 from rollout.errors import RewardError, RolloutError, require
 from rollout.records import Group, Task
 from rollout.rewards.values import Score
@@ -91,14 +91,23 @@ def _trainable(agent: Agent) -> Agent:
     """Fails an episode that could not be learned from, which would otherwise end the run."""
 
     async def checked(session: Session, task: Task) -> Score | None:
-        score, rows = await agent(session, task), session.rows
-        has_signal = any(row.teacher_logprobs is not None or set(row.turn_rewards) != {None} for row in rows)
-        if score is None and not has_signal:
+        try:
+            score = await agent(session, task)
+        except Exception:
+            # A full context is raised too, and its episode may yet be trained on.
+            _require_sampled(session)
+            raise
+        _require_sampled(session)
+        is_taught = any(row.teacher_logprobs is not None for row in session.rows)
+        if score is None and not (is_taught or turn_rewards(session.rows)):
             raise RewardError("the agent returned None: return a reward")
-        require(all(row.temperature > 0 for row in rows), "a greedy turn cannot be trained on: raise its temperature")
         return score
 
     return checked
+
+
+def _require_sampled(session: Session) -> None:
+    require(all(row.temperature for row in session.rows), "a greedy turn cannot be trained on: raise its temperature")
 
 
 class _Run:

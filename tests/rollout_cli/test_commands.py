@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from engine_launcher.conformance.models import build_model, build_tokenizer
 from rollout_cli.config_files import SHIPPED
@@ -59,6 +60,19 @@ def test_train_writes_the_run_folder_and_never_overwrites_it(tiny_model, tmp_pat
     assert "held-out tasks was '32 tasks" in other.stderr
     assert "has taken its 2 steps" in rollout(*command).stdout
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.faults
+def test_a_config_can_name_a_teacher_and_a_reward_model(tiny_model, embedded_url, tmp_path):
+    judge = tmp_path / "judge"
+    for part in (AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=2), build_tokenizer()):
+        part.save_pretrained(judge)
+    overrides = [f"model={tiny_model}", "steps=1", "engine.max_model_len=128", "tasks.held_out=0"]
+    overrides += [f"reward=model={judge}#LABEL_1", f"teacher.url={embedded_url}"]
+    result = rollout("train", "quickstart", "--out", tmp_path / "run", *overrides)
+    assert result.returncode == 0, result.stderr
+    metrics = metrics_of(tmp_path / "run")[1]
+    assert 0 < metrics["reward"] < 1 and metrics["failed"] == 0 and "teacher_kl" in metrics
 
 
 @pytest.mark.parametrize("launches", [True, False])

@@ -25,6 +25,13 @@ def test_paths_are_relative_to_where_they_were_written():
     assert load_config("quickstart").tasks.train == str(SHIPPED / "addition.jsonl")
 
 
+def test_a_reward_is_the_same_in_another_folder_but_not_through_another_adapter():
+    def identity(reward):
+        return load_config("quickstart", [f"reward={reward}"]).play().identity()
+
+    assert identity("trl=/a/mine.py:f") == identity("trl=/b/mine.py:f") != identity("verl=/a/mine.py:f")
+
+
 def test_a_runs_saved_config_reads_back_the_same(tmp_path):
     config = load_config("quickstart", ["seed=3", 'sampling.stop=["a"]'])
     RunFolder(tmp_path, config_as_saved(config), {})

@@ -44,13 +44,16 @@ def test_an_episode_that_cannot_be_learned_from_fails_and_the_run_goes_on(embedd
 
     async def agent(session, task):
         sample = next(samples)
-        await session.generate([5], Sampling(max_tokens=2, temperature=float(sample != 1)))
+        await session.generate([5], Sampling(max_tokens=2, temperature=float(sample not in (1, 4))))
+        if sample == 4:
+            session.reward_turn(9)
+            await session.generate([5] * 999)
         return sample or None
 
     with BlockingClient(embedded_url) as client:
-        schedule = Schedule(steps=1, group_size=4, groups_per_step=1)
+        schedule = Schedule(steps=1, group_size=5, groups_per_step=1)
         history = train(client, new_trainer(tiny_model), agent, [{}], out=tmp_path, schedule=schedule)
-    assert (history[1]["failed"], history[1]["reward"]) == (2, 2.5)
+    assert (history[1]["failed"], history[1]["reward"]) == (3, 2.5)
 
 
 def test_a_turns_reward_reaches_only_the_tokens_up_to_that_turn():
