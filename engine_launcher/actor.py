@@ -25,9 +25,10 @@ class EngineActor:
         self._own_log: Path | None = None
         self._log_read = 0
 
-    def whereabouts(self) -> tuple[str, str]:
-        """Its node's id and address."""
-        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+    def whereabouts(self) -> tuple[str, str, list[str]]:
+        """Its node's id and address, and its GPUs. Their names are opaque: they may have gaps, or be UUIDs."""
+        context = ray.get_runtime_context()
+        return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids().get("GPU", [])
 
     def start(self, replica: Replica, log: Path | None, port: int | None) -> int:
         """Starts the engine and returns its port once it is ready. Without a `log`, `read_log` hands it over."""
@@ -35,10 +36,9 @@ class EngineActor:
             log = self._own_log = self._cleanup.enter_context(scratch_folder()) / f"engine-{replica.number}.log"
         spec = msgspec.structs.replace(replica.spec, python=replica.spec.python or sys.executable)
         replica = replica._replace(spec=spec, environment=replica.environment or dict(os.environ))
-        devices = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+        _, _, devices = self.whereabouts()
         environment = {
             **replica.environment,
-            # Opaque names: they may have gaps, or be UUIDs.
             "CUDA_VISIBLE_DEVICES": ",".join(devices),
             # Engines call tools of their own environment, such as ninja.
             "PATH": os.pathsep.join([str(Path(spec.python or "").parent), replica.environment.get("PATH", "")]),

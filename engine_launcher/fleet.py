@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from engine_launcher.supervisor import Supervisor
 
 WATCH_SECONDS = 1.0
+SHARED_MEMORY = Path("/dev/shm")
 
 
 class LaunchedFleet:
@@ -43,6 +44,16 @@ class LaunchedFleet:
 
     def endpoints(self) -> Sequence[Endpoint]:
         return [supervisor.endpoint for supervisor in self._supervisors]
+
+    @property
+    def gpu_ids(self) -> list[str]:
+        """The engines' GPUs on this node, for a trainer that takes turns with them."""
+        from engine_launcher.placement import this_node
+
+        return [gpu for own in self._supervisors if own.node == this_node() for gpu in own.gpu_ids]
+
+    def room_for_weights(self, size: int) -> Path | None:
+        return self._staging.shared_memory_for(size)
 
     @contextmanager
     def stage_weights(self, folder: Path) -> Iterator[Callable[[int], str]]:
@@ -89,7 +100,9 @@ def launch(
         spec = resolve(spec, placement.total_gpus(), max(1, min(int(cpus), os.cpu_count() or 1)))
         group = stack.enter_context(placement.reserve(spec))
         ties = tied_names(spec.model) if spec.untie_embeddings and KINDS[spec.kind].needs_untied_weights else {}
-        staging = Staging(stack.enter_context(scratch_folder()), stack.enter_context(closing(Shipper())), ties)
+        disk = stack.enter_context(scratch_folder())
+        memory = stack.enter_context(scratch_folder(SHARED_MEMORY)) if os.access(SHARED_MEMORY, os.W_OK) else None
+        staging = Staging(disk, memory, stack.enter_context(closing(Shipper())), ties)
         weights = stack.enter_context(staging.starting_weights(spec.model))
         logs.mkdir(parents=True, exist_ok=True)
         supervisors = [

@@ -29,8 +29,8 @@ def cleaned_up(folder: Path, pids: Iterable[int] = ()) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix="rollout-"))
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="rollout-", dir=parent))
     with cleaned_up(folder):
         yield folder
 

@@ -42,6 +42,8 @@ def check_environment(spec: EngineSpec) -> None:
             f"the {spec.kind} engine needs {kind.package}, which {python} cannot import: install it there, "
             "or set engine.python to the interpreter of an environment that has it",
         )
+        require(kind.loads_adapters or not spec.lora_rank, f"LoRA is not built for {spec.kind}: use vLLM")
+        require(kind.can_sleep or not spec.sleeps, f"taking turns is not built for {spec.kind}: use vLLM")
 
 
 def default_gpu_share(gpus: float, users: int) -> float:

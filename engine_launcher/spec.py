@@ -37,6 +37,8 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         args: Further flags for the engine.
         untie_embeddings: Gives engines that need it an output head of their own.
         plugin: Adds the compact protocol to engines that lack it, where there is a plugin for that.
+        lora_rank: Makes room for an adapter of up to this rank.
+        sleeps: Lets it give up its GPU to a trainer, in `Client.asleep`.
         seed: Replica i starts from `seed + i`, for requests that bring no seed.
         start_timeout: Seconds that an engine may take to become ready.
     """
@@ -53,6 +55,8 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     args: tuple[str, ...] = ()
     untie_embeddings: bool = True
     plugin: bool = True
+    lora_rank: int | None = None
+    sleeps: bool = False
     seed: int = 0
     start_timeout: float = 1800.0
 
@@ -69,7 +73,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             f"gpus must be from 0 to 1, or a whole number, not {self.gpus}",
         )
         require(self.seed >= 0, f"seed must be 0 or more, not {self.seed}")
-        for name in ("cpus", "threads", "max_model_len", "start_timeout"):
+        for name in ("cpus", "threads", "max_model_len", "lora_rank", "start_timeout"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be above 0, not {value}")
         require(not isinstance(self.args, str), "args is a list of strings, one for each flag and value")

@@ -30,6 +30,7 @@ CALL_SECONDS = 2 * GRACE_SECONDS
 class Supervisor:
     endpoint: Endpoint
     node: str
+    gpu_ids: list[str]
 
     def __init__(
         self, spec: EngineSpec, number: int, group: Any, log: Path, port: int | None, api_key: str | None
@@ -60,7 +61,7 @@ class Supervisor:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._number),
             )(EngineActor).remote()
         try:
-            self.node, address = ray.get(actor.whereabouts.remote(), timeout=self._spec.start_timeout)
+            self.node, address, self.gpu_ids = ray.get(actor.whereabouts.remote(), timeout=self._spec.start_timeout)
             is_here = self.node == this_node()
             replica = self._replica(weights_on(self.node), is_here, address)
             if not is_here:

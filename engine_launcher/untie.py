@@ -6,6 +6,7 @@ vLLM acknowledges a reload of tied weights and can keep its old head. It reloads
 import json
 from pathlib import Path
 
+from engine_launcher.skeleton import skeleton_of
 from rollout.errors import InputError
 from rollout.model import read_model_config
 
@@ -17,12 +18,7 @@ def tied_names(model: str) -> dict[str, str]:
     """For each weight of `model` that shares another's values, the name of that other one."""
     if read_model_config(model).get("tie_word_embeddings") is False:
         return {}
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    return dict(skeleton.get_expanded_tied_weights_keys(all_submodels=True))
+    return dict(skeleton_of(model).get_expanded_tied_weights_keys(all_submodels=True))
 
 
 def local_folder(model: str) -> Path:

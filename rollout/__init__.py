@@ -9,6 +9,7 @@ from rollout.fleet import Endpoint, Fleet
 from rollout.records import Completion, Conversation, Row, Scores, Task, Trajectory
 from rollout.rewards.names import load_reward
 from rollout.sampling import Sampling
+from rollout.saved_runs import best_chats, read_run, rescore
 from rollout.session import Session
 from rollout.stream import Stream
 from rollout.task_files import read_tasks
@@ -34,9 +35,12 @@ __all__ = [
     "Stream",
     "Task",
     "Trajectory",
+    "best_chats",
     "collect",
     "load_reward",
+    "read_run",
     "read_tasks",
+    "rescore",
     "single_turn",
     "tool_loop",
     "with_teacher",

@@ -12,7 +12,7 @@ from rollout.errors import ContextFullError, RolloutError, require
 from rollout.model import task_messages
 from rollout.records import Completion, Conversation, Task
 from rollout.rewards.values import Reward, Score
-from rollout.session import Agent, Session, encode_task_prompt
+from rollout.session import Agent, Session, answer_task
 from rollout.tasks import find_prompt
 
 
@@ -25,8 +25,7 @@ def single_turn(reward: Reward | None, *, prompt_field: str | None = None, syste
     _require_reward(reward)
 
     async def agent(session: Session, task: Task) -> Score | None:
-        prompt_ids = await encode_task_prompt(session, find_prompt(task, prompt_field), system)
-        completion = await session.generate(prompt_ids)
+        completion = await answer_task(session, find_prompt(task, prompt_field), system)
         return await session.score(reward, task, completion) if reward else None
 
     return agent

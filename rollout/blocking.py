@@ -5,7 +5,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from rollout.client import DEFAULT_SAMPLING, Client
@@ -42,6 +42,10 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
 
 def examine_blocking(client: "BlockingClient", **options: Any) -> list[Finding]:
     return client._wait(examine(client._client, **options))
+
+
+def fleet_of(client: "BlockingClient") -> Fleet:
+    return client._client._fleet
 
 
 class BlockingClient:
@@ -106,6 +110,15 @@ class BlockingClient:
 
     def load_weights(self, folder: str | os.PathLike[str], version: int, **options: Any) -> WeightUpdate:
         return self._wait(self._client.load_weights(folder, version, **options))
+
+    @contextlib.contextmanager
+    def asleep(self) -> Iterator[None]:
+        block = contextlib.AsyncExitStack()
+        try:
+            self._wait(block.enter_async_context(self._client.asleep()))
+            yield
+        finally:
+            self._wait(block.aclose())
 
     async def _close(self) -> None:
         for stream in list(self._streams):

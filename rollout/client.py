@@ -4,7 +4,8 @@ import asyncio
 import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
@@ -22,6 +23,7 @@ from rollout.records import Completion, Scores, TokenIds
 from rollout.rotation import Rotation
 from rollout.router import Router
 from rollout.sampling import Sampling
+from rollout.sleep import Sleep
 from rollout.threads import off_loop
 from rollout.transport import Limits, Link, Pools
 from rollout.updates import Updates
@@ -85,6 +87,7 @@ class Client:
         self._send_seeds = send_seeds
         self._limits = limits or Limits()
         self._pools: Pools | None = None
+        self._is_asleep = False
         self.counters = Counters()
 
     async def __aenter__(self) -> Self:
@@ -206,7 +209,9 @@ class Client:
         temperature: float = 1.0,
         tolerance: float | None = None,
     ) -> WeightUpdate:
-        """Gives every engine the weights in a Hugging Face folder. Running generations go on afterwards.
+        """Gives every engine the weights in a Hugging Face folder, or the LoRA adapter in one of peft's.
+
+        Running generations go on afterwards.
 
         `check(token_ids)` returns the trainer's logprob, at `temperature`, of each token after the first.
         An engine whose own logprobs differ from those by more than `tolerance` on average has failed. The
@@ -215,7 +220,7 @@ class Client:
 
         An engine that fails gets no requests until it holds these weights. If every engine fails, this raises.
         """
-        self._require_open()
+        self._require_awake()
         require(
             isinstance(version, int) and 0 <= version < 10**9,
             f"version must be a whole number from 0 to 999,999,999, not {version!r}",
@@ -230,6 +235,21 @@ class Client:
             seed = version if self._send_seeds else None
             probe = Probe(prompt, check, temperature, tolerance, seed, self._limits.stall_timeout, not keeps_cache)
         return await self._updates.publish(folder, version, probe)
+
+    @asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        """Inside this block the engines leave their GPUs to a trainer, and requests wait in the client.
+
+        An engine that does not wake with the same logprobs gets no requests until it has its weights again.
+        """
+        self._require_awake()
+        sleep = Sleep(self._rotation, probe_prompt(self._model.width, self._context_length), self._limits)
+        self._is_asleep = True
+        try:
+            async with self._updates.lock, sleep.lasting():
+                yield
+        finally:
+            self._is_asleep = False
 
     async def _connect(self, pools: Pools, endpoint: Endpoint) -> Connection:
         link = Link(endpoint, pools)
@@ -253,6 +273,10 @@ class Client:
                 f"{self._context_length}: shorten it, or give the engines a longer context"
             )
         return min(int(sampling.max_tokens), self._context_length - prompt_length)
+
+    def _require_awake(self) -> None:
+        self._require_open()
+        require(not self._is_asleep, "the engines are asleep: leave the asleep() block first")
 
     def _require_open(self) -> None:
         if self._pools is None:

@@ -88,9 +88,9 @@ class GroupRunner:
         parts: dict[str, float] = {}
         try:
             # Agents append to a task's messages, which its other episodes must not see.
-            score = await self._play(session, _copy_containers(dict(task)))
+            score = await self._play(session, copy_containers(dict(task)))
             if not (error := session._failure()):
-                reward, parts = _total(score, session.rows)
+                reward, parts = total_reward(score, session.rows)
         except (Exception, SystemExit, asyncio.CancelledError):
             # A CancelledError that was not meant for this episode comes from a task that the agent awaited.
             if (current := asyncio.current_task()) and current.cancelling():
@@ -112,6 +112,7 @@ class GroupRunner:
             epoch,
             session.stop_reason,
             session.messages,
+            session._tools,
         )
 
     async def _play(self, session: Session, task: Task) -> Score | None:
@@ -138,7 +139,7 @@ def turn_rewards(rows: Iterable[Row]) -> list[float]:
     return [reward for row in rows for reward in row.turn_rewards if reward is not None]
 
 
-def _total(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict[str, float]]:
+def total_reward(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict[str, float]]:
     reward, parts = (None, {}) if score is None else read_score(score)
     if not (of_turns := turn_rewards(rows)):
         return reward, parts
@@ -146,10 +147,10 @@ def _total(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict
     return read_score({**parts, "turns": parts.get("turns", 0) + sum(of_turns)})
 
 
-def _copy_containers(value: Any) -> Any:
+def copy_containers(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _copy_containers(item) for key, item in value.items()}
-    return [_copy_containers(item) for item in value] if isinstance(value, list) else value
+        return {key: copy_containers(item) for key, item in value.items()}
+    return [copy_containers(item) for item in value] if isinstance(value, list) else value
 
 
 def list_tasks(tasks: Iterable[Task]) -> list[Task]:

@@ -1,5 +1,6 @@
 """Where the engines are, and how weights reach them."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -8,6 +9,11 @@ from typing import Protocol, runtime_checkable
 from urllib.parse import urlsplit
 
 from rollout.errors import EngineError, InputError, require
+
+# For the processes of one engine or trainer, which talk to each other on one machine.
+LOOPBACK_COLLECTIVES = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,10 @@ class Fleet(Protocol):
     can_restart: bool
 
     def endpoints(self) -> Sequence[Endpoint]: ...
+
+    def room_for_weights(self, size: int) -> Path | None:
+        """Where a new folder of `size` bytes reaches the engines fastest, if anywhere. Its files must not change."""
+        ...
 
     def stage_weights(self, folder: Path) -> AbstractContextManager[Callable[[int], str]]:
         """Keeps a Hugging Face folder's weights at hand while the context is open: until newer ones are in use.
@@ -58,6 +68,9 @@ class UrlFleet:
 
     def endpoints(self) -> Sequence[Endpoint]:
         return self._endpoints
+
+    def room_for_weights(self, size: int) -> Path | None:
+        return None
 
     @contextmanager
     def stage_weights(self, folder: Path) -> Iterator[Callable[[int], str]]:

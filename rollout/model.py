@@ -17,6 +17,8 @@ from rollout.records import TokenIds
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int] | TokenIds
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _KNOWN_CALLS = re.compile(r'<tool_call>|ipython|"name":.*"parameters":')
 
 
@@ -42,8 +44,13 @@ def read_chat_template(template: str | os.PathLike[str]) -> str:
         raise InputError(f"chat_template is neither Jinja nor a readable file: {error}") from None
 
 
+def is_adapter(folder: str | Path) -> bool:
+    return Path(folder, ADAPTER_CONFIG).is_file() and not Path(folder, "config.json").exists()
+
+
 def read_model_config(model: str) -> dict[str, Any]:
     """The `config.json` of a folder or a hub model, read without the seconds that transformers needs."""
+    require(not is_adapter(model), f"{model} holds a LoRA adapter, not a model: merge it, with peft's merge_and_unload")
     try:
         path = Path(model, "config.json")
         if not Path(model).is_dir():

@@ -142,7 +142,8 @@ class Row:
 class Trajectory:
     """One episode. A failed one has its traceback in `error`, no reward, and the rows that it got to.
 
-    `reward` includes those of its turns. `messages` is the conversation of its last chat turn.
+    `reward` includes those of its turns. `messages` is the conversation of its last turn, and `tools` has the
+    schemas that the model saw there.
     """
 
     group_id: str
@@ -156,6 +157,7 @@ class Trajectory:
     epoch: int = 0
     stop_reason: str | None = None
     messages: Sequence[Mapping[str, Any]] = ()
+    tools: Sequence[Mapping[str, Any]] = ()
 
     @property
     def status(self) -> Literal["ok", "failed"]:

@@ -21,6 +21,7 @@ from rollout.storage import PARTIAL, delete, discard, require_lasting, staged, w
 
 FORMAT = 1
 RESULTS = ("metrics.jsonl", "trajectories", "checkpoints")
+SPLITS = ("train", "eval", "dropped", "generate")
 EXPORT_PREFIX = ".weights-"
 
 log = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ class RunFolder:
             partial.write_bytes(b"".join(map(_metrics_line, history)))
 
     def parts(self) -> list[Path]:
-        return sorted(self.trajectories.glob("[0-9]*.parquet"))
+        return saved_parts(self.path)
 
     def write_part(
         self, number: int, split: str, step: int, groups: Iterable[Group], reason: str | None = None
@@ -181,6 +182,14 @@ class RunFolder:
 
 def checkpoint_step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
+
+
+def saved_parts(folder: Path) -> list[Path]:
+    return sorted(folder.glob("trajectories/[0-9]*-*.parquet"))
+
+
+def part_split(part: Path) -> str:
+    return part.stem.split("-")[1]
 
 
 def part_number(part: Path) -> int:

@@ -14,12 +14,12 @@ from rollout.chat.tools import Tool, tool_schemas
 from rollout.client import Client
 from rollout.errors import ContextFullError, EngineError, InputError, RefusedError, RolloutError, require
 from rollout.lanes import Lane
-from rollout.model import Messages, Prompt
+from rollout.model import Messages, Prompt, task_messages
 from rollout.records import Completion, Row, Task, TokenIds
 from rollout.rewards.groups import Gathering, PerGroup
 from rollout.rewards.values import Reward, Score, finite, read_score
 from rollout.sampling import Sampling, derive_seed
-from rollout.threads import call_reward, off_loop
+from rollout.threads import off_loop
 
 
 class Reply(NamedTuple):
@@ -60,6 +60,8 @@ class Session:
         self._rows: list[Row] = []
         self._turns: list[_Turn] = []
         self._exchanges: list[Exchange] = []
+        self._messages: list[Message] = []
+        self._tools: Sequence[Mapping[str, Any]] = ()
         self._key: str | None = None
         self._ended = False
         # An engine's failure that the agent may have swallowed. Its low reward would not be the model's doing.
@@ -73,8 +75,8 @@ class Session:
 
     @property
     def messages(self) -> list[Message]:
-        """The conversation of the latest chat turn, with its reply, as the chat template reads it."""
-        return list(self._exchanges[-1].messages) if self._exchanges else []
+        """The conversation of the latest turn that had one, with its reply, as the chat template reads it."""
+        return list(self._messages)
 
     @property
     def base_url(self) -> str:
@@ -93,6 +95,8 @@ class Session:
         prompt_ids = await self._client.encode(prompt)
         completion = await self._sample_from(prompt_ids, sampling)
         self._record(prompt_ids, completion, sampling.temperature, completion)
+        if isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping):
+            self._note_reply(prompt, completion)
         return completion
 
     async def chat(
@@ -119,16 +123,13 @@ class Session:
 
     async def score(self, reward: Reward, task: Task, completion: Completion) -> Score:
         """Runs a reward of any kind without blocking. One for groups waits for the group's other episodes."""
-        if isinstance(reward, PerGroup):
+        if waits := isinstance(reward, PerGroup):
             self._lane.start_waiting()
-            try:
-                score = await self._group.score(
-                    self._sample, completion, lambda completions: call_reward(reward.function, task, completions)
-                )
-            finally:
+        try:
+            score = await self._group.call(reward, task, completion, self._sample)
+        finally:
+            if waits:
                 self._lane.stop_waiting()
-        else:
-            score = await call_reward(reward, task, completion)
         total, parts = read_score(score)
         return parts or total
 
@@ -151,6 +152,7 @@ class Session:
         message = as_message(parsed, number)
         row = self._record(prompt.token_ids, completion, sampling.temperature, message)
         conversation = [*prompt.messages, *read_messages([message])]
+        self._messages, self._tools = conversation, schemas or ()
         end = len(self._rows[row].token_ids)
         self._exchanges.append(Exchange(conversation, TextPrefix.of(prompt.text), completion, row, end))
         return Reply(message, completion, len(prompt.token_ids), parsed.fault)
@@ -189,6 +191,10 @@ class Session:
         self._turns.append(_Turn(index, len(self._rows[index].turn_ends) - 1, result))
         return index
 
+    def _note_reply(self, messages: Sequence[Any], completion: Completion) -> None:
+        self._messages = [*map(dict, messages), {"role": "assistant", "content": completion.text}]
+        self._tools = ()
+
     def _failure(self) -> str | None:
         abandoned = "the agent hung up on its last request before the reply came: give its HTTP client a longer timeout"
         return self._hidden_failure or (abandoned if self._was_abandoned else None)
@@ -207,5 +213,7 @@ class Session:
 Agent = Callable[[Session, Task], Awaitable[Score | None]]
 
 
-async def encode_task_prompt(session: Session, prompt: str | Messages, system: str | None) -> TokenIds:
-    return await off_loop(session._client._model.encode_task_prompt, prompt, system)
+async def answer_task(session: Session, prompt: str | Messages, system: str | None) -> Completion:
+    completion = await session.generate(await off_loop(session._client._model.encode_task_prompt, prompt, system))
+    session._note_reply(task_messages(prompt, system), completion)
+    return completion

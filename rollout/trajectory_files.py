@@ -34,6 +34,7 @@ SCHEMA = pa.schema(
         ("turn_ends", pa.list_(pa.int32())),
         ("stop_reason", pa.string()),
         ("messages", pa.string()),
+        ("tools", pa.string()),
         ("temperature", pa.float64()),
         ("text", pa.string()),
         ("finish_reason", pa.string()),
@@ -60,6 +61,8 @@ def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: st
                 rows.append(row)
             if trajectory.messages:
                 records[-1]["messages"] = _as_json(list(trajectory.messages))
+            if trajectory.tools:
+                records[-1]["tools"] = _as_json(list(trajectory.tools))
     table = pa.Table.from_pylist(records, SCHEMA)
     for name, column in _token_columns(rows).items():
         table = table.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), column)
@@ -97,6 +100,7 @@ def _read_episode(group_id: str, sample: int, records: list[dict[str, Any]]) -> 
         last["epoch"],
         last["stop_reason"],
         json.loads(last["messages"] or "[]"),
+        json.loads(last["tools"] or "[]"),
     )
 
 

@@ -160,6 +160,12 @@ class Link:
         status, body = await self._control("POST", route, payload, self._admin_headers if admin else self._headers)
         return _decode(route, status, body or b"null", object)
 
+    async def command(self, route: str, payload: object) -> None:
+        """The same for a route that answers in prose."""
+        status, body = await self._control("POST", route, payload, self._headers)
+        if status != 200:
+            raise _status_error(route, status, body)
+
     async def _control(self, method: str, route: str, payload: object, headers: dict[str, str]) -> tuple[int, bytes]:
         data = None if payload is None else msgspec.json.encode(payload)
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from rollout.engine import Engine, answer_within
 from rollout.errors import EngineError, RefusedError, RolloutError, UnreachableError, WeightUpdateError
 from rollout.fleet import Fleet
+from rollout.model import is_adapter
 from rollout.rotation import Rotation
 from rollout.threads import off_loop
 from rollout.transport import Limits
@@ -29,6 +30,7 @@ class _Weights:
     path_for: Callable[[int], str]
     staging: contextlib.ExitStack
     checked: bool
+    is_adapter: bool
     witness: Witness | None = None
     seconds_to_load: float = 0.0
 
@@ -53,7 +55,7 @@ class Updates:
         unused = staging = contextlib.ExitStack()
         try:
             path_for = await off_loop(lambda: staging.enter_context(self._fleet.stage_weights(folder)))
-            weights = _Weights(version, path_for, staging, checked=probe is not None)
+            weights = _Weights(version, path_for, staging, checked=probe is not None, is_adapter=is_adapter(folder))
             for rounds_left in reversed(range(UPDATE_ROUNDS)):
                 async with self.lock:
                     earlier = self._current
@@ -86,7 +88,7 @@ class Updates:
                 return False
             path = await off_loop(weights.path_for, engine.index)
             async with answer_within(max(self._limits.stall_timeout, 4 * weights.seconds_to_load)):
-                await self._load(engine, path, weights.version, None)
+                await self._load(engine, path, weights, None)
         engine.in_doubt = True
         if weights.witness:
             await weights.witness.require_agreement(engine, self._limits.stall_timeout)
@@ -105,7 +107,7 @@ class Updates:
         checking, start = asyncio.Lock(), time.monotonic()
 
         async def update(engine: Engine) -> Measurement | None:
-            await self._load(engine, paths[engine], weights.version, probe)
+            await self._load(engine, paths[engine], weights, probe)
             return await probe.measure(engine, checking) if probe else None
 
         with self._rotation.held():
@@ -173,7 +175,7 @@ class Updates:
         await asyncio.gather(*tasks.values(), return_exceptions=True)
         return taken
 
-    async def _load(self, engine: Engine, path: str, version: int, probe: Probe | None) -> None:
+    async def _load(self, engine: Engine, path: str, weights: _Weights, probe: Probe | None) -> None:
         async with answer_within(self._limits.stall_timeout):
             in_doubt, engine.in_doubt = engine.in_doubt, True
             try:
@@ -181,19 +183,20 @@ class Updates:
             except RefusedError:
                 engine.in_doubt = in_doubt
                 raise
-            await _drain(engine)
+            await drain(engine)
             # Only now, when the probe has no queue to wait in. An engine with a fault may be unable to sample.
             if probe and probe.tests_cache and engine.fault is None:
                 await engine.dialect.resume()
                 await probe.fill_cache(engine)
                 await engine.dialect.pause()
-        await engine.dialect.load_weights(path, version)
+        load = engine.dialect.load_adapter if weights.is_adapter else engine.dialect.load_weights
+        await load(path, weights.version)
         async with answer_within(self._limits.stall_timeout):
             await engine.dialect.resume()
-        engine.expect_version(version)
+        engine.expect_version(weights.version)
 
 
-async def _drain(engine: Engine) -> None:
+async def drain(engine: Engine) -> None:
     """Ends every try on a paused engine. One that arrived after the pause would wait there for ever."""
     wait, silent = FIRST_DRAIN_WAIT, 0.0
     while True:

@@ -62,7 +62,10 @@ class Config(Section, frozen=True, kw_only=True):
     reward: str | None = None
     reward_timeout: float | None = None
     agent: str | None = None
+    advantage: str | None = None
+    policy_loss: str | None = None
     steps: int
+    take_turns: bool = False
     seed: int = 0
     eval_every: int = 10
     eval_samples: int = 1
@@ -84,8 +87,8 @@ class Config(Section, frozen=True, kw_only=True):
         require(self.teacher.url or not self.teacher.model, "teacher.url is missing: start one with rollout serve")
         require(self.sampling.temperature > 0, "sampling.temperature must be above 0 for training")
         require(
-            self.trainer.algorithm != "grpo" or self.stream.group_size > 1,
-            "GRPO compares the samples of a group: set stream.group_size to 2 or more",
+            self.trainer.algorithm == "ppo" or self.advantage or self.stream.group_size > 1,
+            f"{self.trainer.algorithm} compares the samples of a group: set stream.group_size to 2 or more",
         )
 
     def play(self) -> Play:
@@ -94,6 +97,7 @@ class Config(Section, frozen=True, kw_only=True):
     def schedule(self) -> Schedule:
         return Schedule(
             steps=self.steps,
+            take_turns=self.take_turns,
             eval_every=self.eval_every,
             eval_samples=self.eval_samples,
             checkpoint_every=self.checkpoint_every,

@@ -18,10 +18,15 @@ from rollout_cli.inputs import with_file
 _HERE = Path(__file__).parent
 # A wheel has the configs inside this package, and a checkout has them beside it.
 SHIPPED = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parent / "configs"
-# Set once at the top, so that the engines and the trainer cannot disagree.
-SHARED_KEYS = {f"{section}.{key}": key for section in ("engine", "trainer") for key in ("model", "seed")}
+# Set once, so that the engines and the trainer cannot disagree.
+SHARED_KEYS = {
+    **{f"{section}.{key}": key for section in ("engine", "trainer") for key in ("model", "seed")},
+    "engine.lora_rank": "trainer.lora_rank",
+    "engine.sleeps": "take_turns",
+    "trainer.offload": "take_turns",
+}
 PATH_KEYS = ("tasks.train", "tasks.eval")
-FUNCTION_KEYS = ("reward", "agent")
+FUNCTION_KEYS = ("reward", "agent", "advantage", "policy_loss")
 COMMAND_LINE = "command line"
 
 
@@ -46,6 +51,8 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     for key in ("model", "steps", "tasks.train"):
         require(key in values, f"{path}: the key {key!r} is missing")
     values |= {key: values[shared] for key, shared in SHARED_KEYS.items() if shared in values}
+    if values.get("trainer.decay", "none") != "none":
+        values.setdefault("trainer.decay_steps", values["steps"])
     try:
         return msgspec.convert(_nest(values), Config)
     except msgspec.ValidationError as error:
@@ -103,7 +110,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
 
 def _check(key: str, value: Any, origin: str) -> None:
     if key in SHARED_KEYS:
-        raise InputError(f"{origin}: unknown key {key!r}. Set {SHARED_KEYS[key]!r} at the top instead.")
+        raise InputError(f"{origin}: unknown key {key!r}. Set {SHARED_KEYS[key]!r} instead.")
     if key not in KEY_TYPES:
         # A key in the wrong section is nearer than any spelling.
         namesakes = [known for known in KEY_TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]

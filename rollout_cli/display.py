@@ -31,6 +31,8 @@ def routes_text(routes: Mapping[str, str]) -> str:
 def step_line(metrics: Mapping[str, Any]) -> str:
     parts = [f"step {metrics['step']:>3}"]
     parts += [form.format(metrics[name]) for name, form in STEP_FIELDS.items() if metrics.get(name) is not None]
+    if metrics.get("skipped"):
+        parts.append("skipped")
     if metrics.get("staleness_max"):
         parts.append(f"staleness {metrics['staleness']:.2f}")
     parts.append(f"{sum(value for name, value in metrics.items() if name.startswith('seconds/')):.1f} s")

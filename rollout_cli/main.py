@@ -148,6 +148,32 @@ def generate(
 
 
 @app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    out: Annotated[Path, typer.Option(help="A new JSONL file.")],
+    per_task: Annotated[int, typer.Option(min=1, help="Conversations for each task, at most.")] = 1,
+    min_reward: Annotated[float | None, typer.Option(help="Leave out conversations that scored less.")] = None,
+) -> None:
+    """Write each task's best conversations as a chat dataset for fine-tuning."""
+    import json
+
+    from rollout import best_chats, read_run
+    from rollout.errors import InputError, require
+    from rollout.storage import staged
+    from rollout_cli.display import console
+
+    require(not out.exists(), f"{out} exists: choose another file")
+    chats = best_chats(read_run(run), per_task=per_task, min_reward=min_reward)
+    require(chats, f"{run} has no finished conversation with a reward" + (" that high" * (min_reward is not None)))
+    try:
+        with staged(out) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(chat) + "\n" for chat in chats)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    console.print(f"Wrote {len(chats)} conversations to {out}")
+
+
+@app.command()
 def serve(
     model: Model,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The first engine's port; others follow.")] = 8000,

@@ -1,5 +1,6 @@
 """`rollout train`: wires a config to the engines, the trainer and the loop."""
 
+import importlib.util
 import os
 import random
 from collections.abc import Mapping
@@ -9,27 +10,32 @@ from typing import Any
 
 import msgspec
 
-from engine_launcher import EngineSpec, launch, ray_cluster
-from engine_launcher.resolve import check_environment, default_gpu_share
+from engine_launcher import launch, ray_cluster
+from engine_launcher.resolve import check_environment
 from rollout import BlockingClient, Task, with_teacher
 from rollout.errors import require
 from rollout.model import read_model_config
+from rollout.rewards.names import load_function
 from rollout.run_folder import RunFolder, checkpoint_step
 from rollout.session import Agent
 from rollout_cli.config import Config, TasksSection
 from rollout_cli.config_files import config_as_saved
 from rollout_cli.display import console, progress_bar, routes_text, step_line
-from rollout_cli.inputs import Play, api_key, template_fingerprint
-from trainer_bridge import TrainerSpec
+from rollout_cli.inputs import Play, api_key, template_fingerprint, without_folder
+from rollout_cli.resources import divide_resources
 from trainer_bridge.identity import run_identity
 
 # They set where and how fast the trainer runs, not what it learns.
-FREE_TRAINER_KEYS = ("model", "seed", "gpus", "cpus", "threads", "micro_batch_tokens", "track_kl")
+FREE_TRAINER_KEYS = (
+    *("model", "seed", "workers", "gpus", "cpus", "threads", "offload", "track_kl"),
+    *("micro_batch_tokens", "packing", "share_prefixes", "gradient_checkpointing"),
+)
 
 
 def run_training(config: Config, out: Path) -> None:
     agent = config.play().load_agent()
     tasks, held_out = _split_tasks(config.tasks, config.play())
+    functions = _trainer_functions(config)
     read_model_config(config.model)
     check_environment(config.engine)
     with RunFolder(out, config_as_saved(config), _identity(config, tasks, held_out)) as run:
@@ -41,7 +47,7 @@ def run_training(config: Config, out: Path) -> None:
                 + (f", on from step {done}" if done else "")
             )
             try:
-                _launch_and_train(config, run, agent, tasks, held_out)
+                _launch_and_train(config, run, agent, functions, tasks, held_out)
             except KeyboardInterrupt:
                 console.print(f"Stopped. To go on, run the same command with --out {run.path}")
                 raise
@@ -50,7 +56,9 @@ def run_training(config: Config, out: Path) -> None:
         console.print(f"The trained model is in {run.checkpoints()[-1]}")
 
 
-def _launch_and_train(config: Config, run: RunFolder, agent: Agent, tasks: list[Task], held_out: list[Task]) -> None:
+def _launch_and_train(
+    config: Config, run: RunFolder, agent: Agent, functions: Mapping[str, Any], tasks: list[Task], held_out: list[Task]
+) -> None:
     from engine_launcher.placement import total_gpus
     from trainer_bridge import RayTrainer, train
 
@@ -66,29 +74,44 @@ def _launch_and_train(config: Config, run: RunFolder, agent: Agent, tasks: list[
             console.print(step_line(metrics))
             progress.update(bar, description="Training", completed=metrics["step"])
 
-        engine_spec, trainer_spec = share_gpus(config.engine, config.trainer, total_gpus())
-        if config.stream.max_staleness:
-            engine_spec, trainer_spec = share_cores(engine_spec, trainer_spec, os.cpu_count() or 1)
-        with (
-            RayTrainer(trainer_spec) as trainer,
-            launch(engine_spec, log_dir=run.logs) as engines,
-            BlockingClient(engines, model=config.model, **msgspec.structs.asdict(config.client)) as client,
-        ):
-            spec = engines.spec
-            console.print(f"Engines: {spec.replicas} x {spec.kind} in {spec.dtype}, {routes_text(client.routes)}")
-            decided = msgspec.structs.replace(config.engine, kind=engines.spec.kind, dtype=engines.spec.dtype)
-            run.write_config(config_as_saved(msgspec.structs.replace(config, engine=decided)))
-            train(
-                client,
-                trainer,
-                agent,
-                tasks,
-                out=run,
-                schedule=config.schedule(),
-                sampling=config.sampling,
-                eval_tasks=held_out,
-                on_step=report,
+        engine_spec, trainer_spec = divide_resources(config, total_gpus(), os.cpu_count() or 1)
+        if config.take_turns:
+            engines = stack.enter_context(launch(engine_spec, log_dir=run.logs))
+            require(
+                engines.gpu_ids or not engines.spec.gpus,
+                "take_turns needs engines on the driver's node: start the driver on a node with GPUs",
             )
+            trainer = stack.enter_context(RayTrainer(trainer_spec, gpu_ids=engines.gpu_ids, **functions))
+        else:
+            # First, so that it loads while the engines start.
+            trainer = stack.enter_context(RayTrainer(trainer_spec, **functions))
+            engines = stack.enter_context(launch(engine_spec, log_dir=run.logs))
+        options = msgspec.structs.asdict(config.client)
+        client = stack.enter_context(BlockingClient(engines, model=config.model, **options))
+        spec = engines.spec
+        console.print(f"Engines: {spec.replicas} x {spec.kind} in {spec.dtype}, {routes_text(client.routes)}")
+        decided = msgspec.structs.replace(config.engine, kind=spec.kind, dtype=spec.dtype)
+        run.write_config(config_as_saved(msgspec.structs.replace(config, engine=decided)))
+        train(
+            client,
+            trainer,
+            agent,
+            tasks,
+            out=run,
+            schedule=config.schedule(),
+            sampling=config.sampling,
+            eval_tasks=held_out,
+            on_step=report,
+        )
+
+
+def _trainer_functions(config: Config) -> dict[str, Any]:
+    require(
+        not config.trainer.lora_rank or importlib.util.find_spec("peft"),
+        "trainer.lora_rank needs peft: run pip install '.[lora]' in this project's clone",
+    )
+    named = (("advantage", config.advantage, "batch"), ("policy_loss", config.policy_loss, "tokens"))
+    return {role: load_function(name, role, (parameter,)) for role, name, parameter in named if name}
 
 
 def _identity(config: Config, tasks: list[Task], held_out: list[Task]) -> dict[str, Any]:
@@ -97,30 +120,11 @@ def _identity(config: Config, tasks: list[Task], held_out: list[Task]) -> dict[s
         **run_identity(config.model, config.schedule(), config.sampling, tasks, held_out),
         **config.play().identity(),
         "chat template": template_fingerprint(config.client.chat_template),
+        "advantage": without_folder(config.advantage),
+        "policy_loss": without_folder(config.policy_loss),
         "teacher": config.teacher.model or bool(config.teacher.url),
         **{f"trainer.{key}": value for key, value in trainer.items() if key not in FREE_TRAINER_KEYS},
     }
-
-
-def share_cores(engine: EngineSpec, trainer: TrainerSpec, cores: int) -> tuple[EngineSpec, TrainerSpec]:
-    """For when they compute at the same time: torch is several times slower on cores that it must share."""
-    half = max(1, cores // 2)
-    return (
-        msgspec.structs.replace(engine, threads=engine.threads or max(1, half // engine.replicas)),
-        msgspec.structs.replace(trainer, threads=trainer.threads or half),
-    )
-
-
-def share_gpus(engine: EngineSpec, trainer: TrainerSpec, gpus: float) -> tuple[EngineSpec, TrainerSpec]:
-    """Divides the GPUs that neither spec has claimed, so that a config also runs on a single one."""
-    unclaimed = gpus - (engine.gpus or 0) * engine.replicas - (trainer.gpus or 0)
-    users = engine.replicas * (engine.gpus is None) + (trainer.gpus is None)
-    # Where nothing is left, asking for a whole GPU gets the error that says what is lacking.
-    share = default_gpu_share(unclaimed, users) if users and unclaimed > 0 else min(1, gpus)
-    return (
-        msgspec.structs.replace(engine, gpus=share) if engine.gpus is None else engine,
-        msgspec.structs.replace(trainer, gpus=share) if trainer.gpus is None else trainer,
-    )
 
 
 def _split_tasks(section: TasksSection, play: Play) -> tuple[list[Task], list[Task]]:

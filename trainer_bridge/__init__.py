@@ -8,22 +8,30 @@ from trainer_bridge.spec import TrainerSpec
 
 if TYPE_CHECKING:
     from trainer_bridge.batch import Batch, collate
+    from trainer_bridge.exports import to_openrlhf, to_slime, to_verl
     from trainer_bridge.loop import train
+    from trainer_bridge.objective import SampledTokens
     from trainer_bridge.ppo import PPOTrainer
     from trainer_bridge.ray_trainer import RayTrainer
     from trainer_bridge.reward_model import RewardModel
     from trainer_bridge.trainer import StepResult, Trainer
+    from trainer_bridge.trl_rollouts import TrlRollouts
 
 __all__ = [
     "Batch",
     "PPOTrainer",
     "RayTrainer",
     "RewardModel",
+    "SampledTokens",
     "Schedule",
     "StepResult",
     "Trainer",
     "TrainerSpec",
+    "TrlRollouts",
     "collate",
+    "to_openrlhf",
+    "to_slime",
+    "to_verl",
     "train",
 ]
 
@@ -31,12 +39,17 @@ __all__ = [
 _MODULES = {
     "Batch": "batch",
     "collate": "batch",
+    "to_openrlhf": "exports",
+    "to_slime": "exports",
+    "to_verl": "exports",
     "train": "loop",
     "PPOTrainer": "ppo",
     "RayTrainer": "ray_trainer",
     "RewardModel": "reward_model",
+    "SampledTokens": "objective",
     "StepResult": "trainer",
     "Trainer": "trainer",
+    "TrlRollouts": "trl_rollouts",
 }
 
 if not TYPE_CHECKING:

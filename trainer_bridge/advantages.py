@@ -1,5 +1,7 @@
 """How much better each sampled token was than expected. Pure functions of tensors."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -37,18 +39,40 @@ def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
 
 def grpo(rewards: Tensor, group_index: Tensor, episode_index: Tensor) -> Tensor:
     """For each row, its episode's reward standardised among the episodes of its group."""
+    return _within_groups(_standardise, rewards, group_index, episode_index)
+
+
+def grpo_unnormalized(rewards: Tensor, group_index: Tensor, episode_index: Tensor) -> Tensor:
+    """For each row, its episode's reward minus the mean of its group."""
+    return _within_groups(_centre, rewards, group_index, episode_index)
+
+
+def leave_one_out(rewards: Tensor, group_index: Tensor, episode_index: Tensor) -> Tensor:
+    """For each row, its episode's reward minus the mean of the group's other episodes."""
+    return _within_groups(
+        lambda own: _centre(own) * len(own) / max(1, len(own) - 1), rewards, group_index, episode_index
+    )
+
+
+def _within_groups(
+    compare: Callable[[Tensor], Tensor], rewards: Tensor, group_index: Tensor, episode_index: Tensor
+) -> Tensor:
+    """An episode counts once, however many rows it has."""
     advantages = torch.zeros_like(rewards)
     for group in group_index.unique():
         rows = group_index == group
         episodes, episode_of_row = episode_index[rows].unique(return_inverse=True)
         episode_rewards = rewards.new_zeros(len(episodes)).scatter(0, episode_of_row, rewards[rows])
-        advantages[rows] = _standardise(episode_rewards)[episode_of_row]
+        advantages[rows] = compare(episode_rewards)[episode_of_row]
     return advantages
 
 
+def _centre(values: Tensor) -> Tensor:
+    # Taken from the first value, so that equal ones give exactly 0, and no rounding error to be scaled up.
+    offsets = values.double() - values[0]
+    return (offsets - offsets.mean()).to(values.dtype)
+
+
 def _standardise(values: Tensor) -> Tensor:
-    # Equal values are found by comparing them: their computed deviation is rounding error, not always 0.
-    if (values == values[0]).all():
-        return torch.zeros_like(values)
-    wide = values.double()
-    return ((wide - wide.mean()) / (wide.std() + EPSILON)).to(values.dtype)
+    centred = _centre(values.double())
+    return (centred / (centred.std(correction=min(1, len(values) - 1)) + EPSILON)).to(values.dtype)

@@ -1,6 +1,6 @@
 """Trajectories as tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,17 +40,8 @@ class Batch:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def select(self, rows: Sequence[int]) -> "Batch":
-        """These rows, without the padding that only other rows needed."""
-        index = torch.as_tensor(rows)
-        length = int(self.attention_mask[index].sum(1).max())
-        return self._mapped(lambda tensor: tensor[index, :length] if tensor.ndim == 2 else tensor[index])
-
     def to(self, device: torch.device | str) -> "Batch":
-        return self._mapped(lambda tensor: tensor.to(device))
-
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return replace(self, **{name: change(tensor) for name, tensor in vars(self).items() if tensor is not None})
+        return replace(self, **{name: tensor.to(device) for name, tensor in vars(self).items() if tensor is not None})
 
 
 def _reward_to_go(episode: Trajectory, row: Row) -> float:
@@ -60,10 +51,15 @@ def _reward_to_go(episode: Trajectory, row: Row) -> float:
     )
 
 
-def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
-    """The rows of every episode that did not fail. Masks come from who produced a token, not from its id."""
+def trainable_episodes(groups: Iterable[Group]) -> list[Trajectory]:
     episodes = [episode for group in groups for episode in group if episode.status == "ok" and episode.rows]
     require(episodes, "there is nothing to train on: every episode failed or sampled nothing")
+    return episodes
+
+
+def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
+    """The rows of every episode that did not fail. Masks come from who produced a token, not from its id."""
+    episodes = trainable_episodes(groups)
     owners = [index for index, episode in enumerate(episodes) for _ in episode.rows]
     rows = [row for episode in episodes for row in episode.rows]
     taught = [row.teacher_logprobs for row in rows if row.teacher_logprobs is not None]

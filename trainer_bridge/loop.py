@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import msgspec
@@ -175,6 +175,10 @@ class _Run:
         with self._timed("update"):
             self._metrics["probe_gap"] = self._weights.prove(self._step).probe_gap
         with self._timed("checks"):
+            if self._schedule.take_turns:
+                # Engines that cannot sleep should say so before a step's rollouts are paid for.
+                with self._client.asleep():
+                    pass
             findings = examine_blocking(self._client, quick=True, tolerance=self._schedule.probe_tolerance)
         if failures := [f"{check}: {detail}" for check, status, detail in findings if status == "fail"]:
             raise RolloutError(f"the engines are not fit for training. {'. '.join(failures)}")
@@ -214,12 +218,15 @@ class _Run:
             batch = collate(groups)
             saving = background.submit(self._folder.write_part, self._step, "train", self._step, groups)
             self._unsaved = None
-            result = self._trainer.step(batch)
+            with self._client.asleep() if self._schedule.take_turns else nullcontext():
+                result = self._trainer.step(batch)
             saving.result()
             self._unsaved = Progress(self._step, stream.position)
             self._metrics |= result.metrics
             self._metrics |= logprob_gap(batch, result.logprobs, self._step - 1)
             self._metrics |= staleness(batch, result.logprobs, self._step - 1)
+        if result.metrics.get("skipped"):
+            log.warning("Step %d: an update was skipped, because its gradients were not finite", self._step)
         gap = self._metrics["logprob_gap"]
         if gap is not None and not gap <= (self._schedule.probe_tolerance or HALF_PRECISION_TOLERANCE):
             log.warning(

@@ -1,4 +1,4 @@
-"""Per-token losses. The caller sums them, and divides by the tokens of the whole minibatch."""
+"""Per-token losses. The caller sums them, with weights that are worked out for the whole minibatch."""
 
 import math
 
@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 
-def clipped_policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float) -> Tensor:
+def clipped_policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
+) -> Tensor:
     ratio = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + (clip_high or clip)) * advantages)
 
 
 def importance_weights(old_logprobs: Tensor, engine_logprobs: Tensor, correction: str, limit: float) -> Tensor:
@@ -21,6 +23,15 @@ def importance_weights(old_logprobs: Tensor, engine_logprobs: Tensor, correction
         return torch.ones_like(log_ratio)
     weights = log_ratio.clamp(max=math.log(limit)).exp()
     return weights.where(log_ratio.abs() <= math.log(limit), 0) if correction == "mask" else weights
+
+
+def row_weights(sampled_tokens: Tensor, episode_index: Tensor, average: str) -> Tensor:
+    """The weight of each token of each row: equal for all tokens, or such that all episodes weigh the same."""
+    if average == "token":
+        return torch.ones(len(sampled_tokens)) / sampled_tokens.sum()
+    episodes, episode_of_row = episode_index.unique(return_inverse=True)
+    episode_tokens = sampled_tokens.new_zeros(len(episodes)).scatter_add(0, episode_of_row, sampled_tokens)
+    return 1 / (len(episodes) * episode_tokens[episode_of_row])
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

@@ -1,44 +1,69 @@
-"""The rows of a batch that go through the model together."""
+"""A minibatch, as the forward passes that one worker makes for it."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainer_bridge.batch import Batch
-from trainer_bridge.policy import Policy
+from trainer_bridge.packing import in_rounds, positions_spent, split_packed, split_padded
+from trainer_bridge.policy import Policy, Sample
+from trainer_bridge.spec import TrainerSpec
+from trainer_bridge.team import Team
+
+# Every worker takes part in every round, because the others need its shard of the weights.
+IDLE = {0: Sample(np.zeros(2, np.int64), np.zeros(2, np.bool_), 1.0)}
 
 
 class MicroBatch:
     """Its results are flat: one entry for each sampled token, in row order."""
 
-    def __init__(self, rows: list[int], selection: Batch, device: torch.device) -> None:
-        self.rows = rows
-        self._selection = selection
+    def __init__(self, batch: Batch, samples: dict[int, Sample], device: torch.device) -> None:
+        self._samples = samples or IDLE
         self._device = device
-        row, self._positions = selection.loss_mask.nonzero(as_tuple=True)
-        self._batch_rows = torch.tensor(rows)[row]
-        self.sampled_tokens = len(row)
+        rows = torch.tensor(list(samples), dtype=torch.int64)
+        index, self._positions = batch.loss_mask[rows].nonzero(as_tuple=True)
+        # Each token's row in the batch.
+        self.rows = rows[index]
 
     def run(self, policy: Policy) -> Tensor:
         """Logprobs and values, stacked."""
-        part = self._selection.to(self._device)
-        return torch.stack(policy(part.token_ids, part.loss_mask, part.temperatures))
+        outputs: Tensor = policy(self._samples)
+        return outputs
 
     def gather(self, per_token: Tensor) -> Tensor:
-        return per_token[self._batch_rows, self._positions].to(self._device)
+        return per_token[self.rows, self._positions].to(self._device)
 
     def scatter(self, results: Tensor, per_token: Tensor) -> None:
-        per_token[..., self._batch_rows, self._positions] = results.cpu()
+        per_token[..., self.rows, self._positions] = results.detach().cpu()
 
 
-def split_by_tokens(batch: Batch, rows: Sequence[int], budget: int) -> list[list[int]]:
-    """Sets of `rows` that each take at most `budget` positions with padding. A longer row goes alone."""
-    lengths = batch.attention_mask.sum(1).tolist()
-    parts: list[list[int]] = []
-    for row in sorted(rows, key=lambda row: -lengths[row]):
-        if parts and (len(parts[-1]) + 1) * lengths[parts[-1][0]] <= budget:
-            parts[-1].append(row)
+class Minibatch:
+    """`parts` are this worker's. The rest is about the whole minibatch, and is the same on every worker."""
+
+    def __init__(self, batch: Batch, rows: list[int], spec: TrainerSpec, team: Team, packs: bool) -> None:
+        self.rows = rows
+        samples = {row: _sample(batch, row) for row in rows}
+        inputs = {row: sample.token_ids[:-1] for row, sample in samples.items()}
+        if packs and rows:
+            passes = split_packed(inputs, spec.micro_batch_tokens, team.size, spec.share_prefixes)
         else:
-            parts.append([row])
-    return parts
+            passes = split_padded(inputs, spec.micro_batch_tokens, team.size)
+        rounds = in_rounds(passes, team.size)
+        self.parts = [
+            MicroBatch(batch, {row: samples[row] for row in own[team.rank].rows}, team.device) for own in rounds
+        ]
+        self._tokens = sum(map(len, inputs.values()))
+        self._needed = sum(own.size for own in passes) if packs else self._tokens
+        self._spent = positions_spent(passes, team.size)
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "positions_wasted": 1 - self._needed / self._spent,
+            "positions_shared": 1 - self._needed / self._tokens,
+        }
+
+
+def _sample(batch: Batch, row: int) -> Sample:
+    length = int(batch.attention_mask[row].sum())
+    token_ids, mask = batch.token_ids[row, :length].numpy(), batch.loss_mask[row, :length].numpy()
+    return Sample(token_ids, mask, float(batch.temperatures[row]))

@@ -1,25 +1,76 @@
-"""An optimizer's state as safetensors, by the names of its parameters. Its settings come from the spec."""
+"""AdamW with its schedule, and its state as whole tensors by their parameters' names."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from torch.optim import Optimizer
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from rollout.errors import RolloutError
+from trainer_bridge.policy import Policy
+from trainer_bridge.spec import TrainerSpec
+from trainer_bridge.team import Team, shard_like, whole
+
+MAX_SKIPS_IN_A_ROW = 10
 
 
-def save_optimizer(optimizer: Optimizer, module: nn.Module, file: Path) -> None:
-    states = ((name, optimizer.state.get(weight, {})) for name, weight in module.named_parameters())
-    save_file({f"{name}/{key}": value for name, state in states for key, value in state.items()}, file)
+def learning_rate_share(step: int, spec: TrainerSpec) -> float:
+    """For a training step, counted from 1. The decay reaches its end just after step `decay_steps`."""
+    if step <= spec.warmup_steps:
+        return step / spec.warmup_steps
+    if spec.decay == "none" or spec.decay_steps is None:
+        return 1.0
+    done = min(1, (step - 1 - spec.warmup_steps) / (spec.decay_steps - spec.warmup_steps))
+    left = 1 - done if spec.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return spec.decay_to + (1 - spec.decay_to) * left
 
 
-def load_optimizer(optimizer: Optimizer, module: nn.Module, file: Path) -> None:
-    names = {weight: name for name, weight in module.named_parameters()}
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    index_of = {names[weight]: index for index, weight in enumerate(weights)}
-    state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-    for full_key, value in load_file(file).items():
-        name, _, key = full_key.rpartition("/")
-        # A copy, or the file would stay mapped, and its space taken, after it is pruned.
-        state[index_of[name]][key] = value.clone()
-    optimizer.load_state_dict({"state": dict(state), "param_groups": optimizer.state_dict()["param_groups"]})
+class Optimizer:
+    def __init__(self, policy: Policy, spec: TrainerSpec, team: Team) -> None:
+        self._spec = spec
+        self._team = team
+        self._weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        groups = [
+            {"params": [weight for weight in part.parameters() if weight.requires_grad]}
+            for part in (policy.model, policy.value_head)
+        ]
+        self.adam = torch.optim.AdamW(groups, weight_decay=spec.weight_decay, fused=True)
+        self._skips_in_a_row = 0
+
+    def step(self, training_step: int) -> dict[str, float]:
+        """Clips the gradients and follows them. If they are not finite, it changes nothing."""
+        spec, share = self._spec, learning_rate_share(training_step, self._spec)
+        for group, rate in zip(self.adam.param_groups, (spec.learning_rate, spec.value_learning_rate), strict=True):
+            group["lr"] = share * rate
+        norm = float(whole(torch.nn.utils.clip_grad_norm_(self._weights.values(), spec.max_grad_norm)))
+        if math.isfinite(norm):
+            self._skips_in_a_row = 0
+            self.adam.step()
+        else:
+            self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise RolloutError(
+                f"the gradients were not finite {MAX_SKIPS_IN_A_ROW} times in a row: "
+                "lower the learning rate, or rescale the rewards"
+            )
+        return {"grad_norm": norm, "learning_rate": share * spec.learning_rate, "skipped": not math.isfinite(norm)}
+
+    def move_to(self, device: torch.device) -> None:
+        for state in self.adam.state.values():
+            state.update({key: value.to(device) for key, value in state.items()})
+
+    def gather_state(self) -> dict[str, Tensor] | None:
+        states = ((name, self.adam.state.get(weight, {})) for name, weight in self._weights.items())
+        return self._team.gather({f"{name}/{key}": value for name, state in states for key, value in state.items()})
+
+    def load_state(self, file: Path) -> None:
+        states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        with safe_open(file, "pt") as saved:
+            for full_key in saved.keys():  # noqa: SIM118 - it is no mapping
+                name, _, key = full_key.rpartition("/")
+                weight, value = self._weights[name], saved.get_tensor(full_key)
+                states[weight][key] = shard_like(value, weight) if value.ndim else value.to(weight.device, copy=True)
+        self.adam.state.clear()
+        self.adam.state.update(states)

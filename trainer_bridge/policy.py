@@ -1,14 +1,39 @@
 """A language model with a value head, which gives logprobs without forming a sequence's logits."""
 
+import contextlib
+import functools
+import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AutoModelForCausalLM
 
-from rollout.errors import InputError
+from rollout.architecture import has_plain_attention
+from rollout.errors import InputError, require
 from trainer_bridge.logprobs import chunked_logprobs
+from trainer_bridge.packed_attention import PackedAttention, packed_attention
+from trainer_bridge.packing import pack
+
+ATTENTION = "rollout_packed"
+
+log = logging.getLogger(__name__)
+
+
+class Sample(NamedTuple):
+    """A row's ids, which of them were sampled, and at what temperature."""
+
+    token_ids: np.ndarray
+    mask: np.ndarray
+    temperature: float
+
+    @classmethod
+    def whole(cls, token_ids: np.ndarray, temperature: float = 1.0) -> "Sample":
+        return cls(token_ids, np.arange(len(token_ids)) > 0, temperature)
 
 
 def read_model(model: str | Path) -> Any:
@@ -22,49 +47,93 @@ def read_model(model: str | Path) -> Any:
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, compute_dtype: torch.dtype) -> None:
+    """`packs` says whether rows are packed, which not every model allows."""
+
+    def __init__(self, model: Any, compute_dtype: torch.dtype, packing: bool, share_prefixes: bool) -> None:
         super().__init__()
         self.model = model
         config = model.config.get_text_config()
         self.value_head = nn.Linear(model.get_output_embeddings().in_features, 1)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
-        self._compute_dtype = compute_dtype
+        self.packs = False
+        self._share_prefixes = share_prefixes
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+        self._compute_dtype = torch.float32
+        self._choose_layout(packing)
+        self._compute_dtype = compute_dtype
 
-    def forward(self, token_ids: Tensor, mask: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-        """For each token in `mask`, in row order: its logprob, and the value of the state before it.
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The blocks that are sharded, and checkpointed, one at a time."""
+        names = self.model._no_split_modules or ()
+        return [module for module in self.model.modules() if type(module).__name__ in names]
 
-        Rows are padded on the right, where causal attention never looks, so no attention mask is needed.
-        """
-        dtype, rows = self._compute_dtype, mask.nonzero()[:, 0]
-        with torch.autocast(token_ids.device.type, dtype, enabled=dtype != torch.float32):
-            states = self.model.base_model(input_ids=token_ids[:, :-1], use_cache=False).last_hidden_state
-        hidden = states[mask[:, 1:]]
+    def checkpoint_layers(self) -> None:
+        """Not transformers' own switch, which works only in training mode, with dropout on."""
+        require(self.layers, f"{type(self.model).__name__} names no layers: unset gradient_checkpointing")
+        for layer in self.layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def forward(self, samples: Mapping[int, Sample]) -> Tensor:
+        """For each sampled token, in the samples' order: its logprob, and below, the value of the state before it."""
+        device, dtype = self.value_head.weight.device, self._compute_dtype
+        inputs, paths = self._lay_out({row: sample.token_ids[:-1] for row, sample in samples.items()}, device)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            states = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+
+        def joined(parts: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(parts)).to(device)
+
+        hidden = states.flatten(0, 1)[joined([paths[row][sample.mask[1:]] for row, sample in samples.items()])]
+        temperatures = joined([np.full(own.mask.sum(), own.temperature, np.float32) for own in samples.values()])
         head = self.model.get_output_embeddings()
         logprobs = chunked_logprobs(
             hidden.to(dtype),
             head.weight,
-            token_ids[mask],
-            temperatures[rows] / self._logit_scale,
+            joined([sample.token_ids[sample.mask] for sample in samples.values()]),
+            temperatures / self._logit_scale,
             bias=head.bias,
             softcap=self._softcap,
         )
-        return logprobs, self.value_head(hidden.float())[:, 0]
+        return torch.stack([logprobs, self.value_head(hidden.float())[:, 0]])
+
+    def _lay_out(
+        self, rows: Mapping[int, np.ndarray], device: torch.device
+    ) -> tuple[dict[str, Any], dict[int, np.ndarray]]:
+        """The model's arguments, and each row's places in its flattened output."""
+        if self.packs:
+            packed = pack(rows, self._share_prefixes)
+            token_ids, positions = torch.from_numpy(np.stack([packed.token_ids, packed.positions])).to(device)
+            attention = PackedAttention(packed, device)
+            return {"input_ids": token_ids[None], "position_ids": positions[None], "packed": attention}, packed.paths
+        # Padded on the right, where causal attention never looks, so no attention mask is needed.
+        padded = nn.utils.rnn.pad_sequence([torch.from_numpy(ids) for ids in rows.values()], batch_first=True)
+        paths = {row: index * padded.shape[1] + np.arange(len(ids)) for index, (row, ids) in enumerate(rows.items())}
+        return {"input_ids": padded.to(device)}, paths
 
     @torch.no_grad()
-    def require_own_logprobs(self) -> None:
-        """`forward` bypasses the model's own head, so it is compared with that once."""
-        device = self.value_head.weight.device
-        token_ids = torch.arange(8, device=device)[None] % self.model.get_output_embeddings().out_features
-        own = self.model(input_ids=token_ids, use_cache=False).logits[0, :-1].log_softmax(-1)
-        dtype, self._compute_dtype = self._compute_dtype, torch.float32
-        mask = torch.arange(8, device=device)[None] > 0
-        ours, _ = self(token_ids, mask, torch.ones(1, device=device))
-        self._compute_dtype = dtype
-        if not torch.allclose(ours, own.gather(1, token_ids[0, 1:, None])[:, 0], atol=1e-3):
-            raise InputError(
-                f"{type(self.model).__name__} changes its logits in a way that this trainer does not know: "
-                "train it with your own Trainer"
-            )
+    def _choose_layout(self, packing: bool) -> None:
+        """`forward` bypasses the model's own head and attention, so it is compared with those once."""
+        rows = torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9], [9, 8, 7, 6, 5, 4]])
+        logits = self.model(input_ids=rows, use_cache=False).logits[:, :-1]
+        own = logits.log_softmax(-1).gather(2, rows[:, 1:, None]).flatten()
+        samples = dict(enumerate(map(Sample.whole, rows.numpy())))
+        name, native = type(self.model).__name__, self.model.config._attn_implementation
+        if packing and has_plain_attention(self.model):
+            AttentionInterface.register(ATTENTION, packed_attention)
+            self.model.set_attn_implementation(ATTENTION)
+            self.packs = True
+            # A model that keeps `packed` from its attention raises a TypeError.
+            with contextlib.suppress(InputError, TypeError):
+                if torch.allclose(self(samples)[0], own, atol=1e-3):
+                    return
+            self.model.set_attn_implementation(native)
+            self.packs = False
+        require(
+            torch.allclose(self(samples)[0], own, atol=1e-3),
+            f"{name} changes its logits in a way that this trainer does not know: train it with your own Trainer",
+        )
+        if packing:
+            log.warning("The attention of %s cannot be packed, so its rows are padded", name)

@@ -1,203 +1,188 @@
-"""The built-in trainer: PPO, or GRPO through the same steps with other advantages."""
+"""The built-in trainer. Every algorithm, and every number of workers, takes these same steps."""
 
-import copy
 import json
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
-from rollout.errors import RolloutError, require
+from rollout.errors import require
 from rollout.model import load_tokenizer
-from trainer_bridge.advantages import gae, grpo, whiten
+from rollout.sampling import derive_seed
 from trainer_bridge.batch import Batch
-from trainer_bridge.losses import clipped_policy_loss, clipped_value_loss, importance_weights, kl_estimate
-from trainer_bridge.micro_batches import MicroBatch, split_by_tokens
-from trainer_bridge.optimizer_files import load_optimizer, save_optimizer
-from trainer_bridge.policy import Policy, read_model
+from trainer_bridge.lora import Adapter
+from trainer_bridge.micro_batches import MicroBatch, Minibatch
+from trainer_bridge.objective import Advantage, Objective, PolicyLoss, Targets
+from trainer_bridge.optimizer import Optimizer
+from trainer_bridge.policy import Policy, Sample, read_model
+from trainer_bridge.policy_files import VALUE_HEAD_FILE, PolicyFiles
 from trainer_bridge.spec import TrainerSpec
+from trainer_bridge.team import Team
 from trainer_bridge.trainer import StepResult
 
-# In a folder of its own, because engines load every safetensors file that lies beside the model's.
-VALUE_HEAD_FILE = "value_head/weights.safetensors"
 OPTIMIZER_FILE = "trainer/optimizer.safetensors"
-RANDOM_FILE = "trainer/random.json"
-
-
-class Targets(NamedTuple):
-    """What stays fixed during a step, each shaped like the batch. Unused ones are None."""
-
-    old_logprobs: Tensor
-    engine_logprobs: Tensor
-    advantages: Tensor
-    old_values: Tensor | None
-    returns: Tensor | None
-    reference_logprobs: Tensor | None
-
-    def of(self, part: MicroBatch) -> "Targets":
-        old_logprobs, engine_logprobs, advantages, *optional = self
-        rest = (None if target is None else part.gather(target) for target in optional)
-        return Targets(part.gather(old_logprobs), part.gather(engine_logprobs), part.gather(advantages), *rest)
+STATE_FILE = "trainer/state.json"
 
 
 class PPOTrainer:
-    """Trains in this process, on a GPU if it sees one. `RayTrainer` runs it in an actor."""
+    """Trains in this process, on a GPU if it sees one. `RayTrainer` runs it in one actor or several.
 
-    def __init__(self, spec: TrainerSpec) -> None:
+    `advantage(batch)` replaces the spec's `algorithm`, and `policy_loss(tokens)` the clipped loss.
+    """
+
+    def __init__(
+        self, spec: TrainerSpec, *, advantage: Advantage | None = None, policy_loss: PolicyLoss | None = None
+    ) -> None:
         transformers.logging.disable_progress_bar()
         self.spec = spec
         on_gpu = torch.cuda.is_available() and spec.gpus != 0
-        self._device = torch.device("cuda" if on_gpu else "cpu")
-        dtype = spec.dtype if spec.dtype != "auto" else "bfloat16" if on_gpu else "float32"
-        self.policy = Policy(read_model(spec.model), getattr(torch, dtype)).to(self._device)
-        self.policy.require_own_logprobs()
-        self._reference = copy.deepcopy(self.policy).requires_grad_(False) if spec.kl_coef or spec.track_kl else None
-        self._tokenizer = load_tokenizer(spec.model)
-        self._optimizer = torch.optim.AdamW(
-            [
-                {"params": self.policy.model.parameters(), "lr": spec.learning_rate},
-                {"params": self.policy.value_head.parameters(), "lr": spec.value_learning_rate},
-            ],
-            weight_decay=spec.weight_decay,
-            fused=True,
-        )
-        self._random = random.Random(spec.seed)
+        self._team = Team(spec.workers, torch.device("cuda" if on_gpu else "cpu"))
+        dtype = getattr(torch, spec.dtype if spec.dtype != "auto" else "bfloat16" if on_gpu else "float32")
+        self.policy = Policy(read_model(spec.model), dtype, spec.packing, spec.share_prefixes)
+        self._adapter = Adapter(self.policy.model, spec) if spec.lora_rank else None
+        if spec.gradient_checkpointing:
+            self.policy.checkpoint_layers()
+        self._team.place(self.policy, self.policy.layers, dtype)
+        self._tracks_kl = bool(spec.kl_coef or spec.track_kl)
+        self._reference = None
+        if self._tracks_kl and not self._adapter:
+            self._reference = Policy(read_model(spec.model), dtype, self.policy.packs, spec.share_prefixes)
+            self._team.place(self._reference.requires_grad_(False), self._reference.layers, dtype)
+        self._objective = Objective(spec, advantage, policy_loss)
+        self._optimizer = Optimizer(self.policy, spec, self._team)
+        self._files = PolicyFiles(self.policy, self._adapter, load_tokenizer(spec.model), self._team)
+        self._steps = 0
+        self._offload()
 
     def step(self, batch: Batch) -> StepResult:
         require(bool((batch.temperatures > 0).all()), "greedy samples cannot be trained on: raise the temperature")
-        spec = self.spec
-        count = min(spec.minibatches, len(batch))
-        minibatches = []
-        for _ in range(spec.epochs):
-            order = self._random.sample(range(len(batch)), len(batch))
-            minibatches += [self._split(batch, order[start::count]) for start in range(count)]
-
-        # The step's first pass sees the old weights anyway, so its result also serves as their evaluation.
-        first = minibatches[0][0]
-        others = self._split(batch, sorted(set(range(len(batch))) - set(first.rows)))
-        reference = self._evaluate(self._reference, batch, [first, *others])[0] if self._reference else None
-        old = self._evaluate(self.policy, batch, others)
-        first_outputs = first.run(self.policy)
-        first.scatter(first_outputs.detach(), old)
-        targets = self._targets(batch, old[0], old[1], reference)
-
-        totals: dict[str, float] = defaultdict(float)
-        for index, minibatch in enumerate(minibatches):
-            for name, value in self._update(minibatch, targets, None if index else first_outputs).items():
-                totals[name] += value / len(minibatches)
-        if batch.teacher_logprobs is not None:
-            totals["teacher_kl"] = float((targets.old_logprobs - batch.teacher_logprobs)[batch.loss_mask].mean())
-        return StepResult(targets.old_logprobs, dict(totals))
+        batch = batch.to("cpu")
+        first, *later = (self._minibatch(batch, rows) for rows in self._draw_minibatches(batch))
+        others = self._minibatch(batch, sorted(set(range(len(batch))) - set(first.rows))).parts
+        with self._loaded():
+            reference = self._reference_logprobs(batch, [*first.parts, *others]) if self._tracks_kl else None
+            # The first minibatch sees the old weights anyway, so its passes also serve as their evaluation.
+            if self._objective.needs_values:
+                # But GAE needs every value before the first gradient, and only one pass can wait for that.
+                old = self._evaluate(self.policy, batch, [*first.parts[1:], *others])
+                first.parts[0].scatter(waiting := first.parts[0].run(self.policy), old)
+                self._team.add_up(old)
+                targets = self._objective.targets(batch, old, reference)
+                results = [self._update(first, targets, first_outputs=waiting)]
+            else:
+                old = self._evaluate(self.policy, batch, others)
+                targets = self._objective.targets(batch, old, reference)
+                results = [self._update(first, targets, record_in=old)]
+                self._team.add_up(old)
+            results += [self._update(minibatch, targets) for minibatch in later]
+        self._steps += 1
+        return StepResult(old[0].clone(), {name: float(np.mean([own[name] for own in results])) for name in results[0]})
 
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
-        ids = torch.tensor([list(token_ids)], device=self._device)
-        mask = torch.arange(len(token_ids), device=self._device)[None] > 0
-        logprobs, _ = self.policy(ids, mask, torch.tensor([float(temperature)], device=self._device))
-        return list(logprobs.tolist())
+        sample = Sample.whole(np.array(token_ids, np.int64), temperature)
+        return list(self.policy({0: sample})[0].tolist())
 
     def save_weights(self, folder: Path) -> None:
-        self.policy.model.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
-        value_head = Path(folder, VALUE_HEAD_FILE)
-        value_head.parent.mkdir(exist_ok=True)
-        save_file(self.policy.value_head.state_dict(), value_head)
+        self._files.save(Path(folder))
+        self._offload()
 
     def load_weights(self, folder: Path) -> None:
-        self.policy.model.load_state_dict(read_model(folder).state_dict())
-        if (value_head := Path(folder, VALUE_HEAD_FILE)).exists():
-            self.policy.value_head.load_state_dict(load_file(value_head))
+        self._files.load(Path(folder))
+        self._offload()
 
     def save_checkpoint(self, folder: Path) -> None:
+        # The optimizer's gathering comes first: a worker that fails to write must not be waited for.
+        state = self._optimizer.gather_state()
         self.save_weights(folder)
-        Path(folder, OPTIMIZER_FILE).parent.mkdir()
-        save_optimizer(self._optimizer, self.policy, Path(folder, OPTIMIZER_FILE))
-        # A step draws nothing else: dropout is off.
-        Path(folder, RANDOM_FILE).write_text(json.dumps(self._random.getstate()))
+        if state is not None:
+            Path(folder, OPTIMIZER_FILE).parent.mkdir()
+            save_file(state, Path(folder, OPTIMIZER_FILE))
+            Path(folder, STATE_FILE).write_text(json.dumps({"steps": self._steps}))
 
     def load_checkpoint(self, folder: Path) -> None:
-        for name in (VALUE_HEAD_FILE, OPTIMIZER_FILE, RANDOM_FILE):
+        for name in (VALUE_HEAD_FILE, OPTIMIZER_FILE, STATE_FILE):
             require(Path(folder, name).is_file(), f"the checkpoint {folder} lacks {name}: restore it")
+        self._optimizer.load_state(Path(folder, OPTIMIZER_FILE))
         self.load_weights(folder)
-        load_optimizer(self._optimizer, self.policy, Path(folder, OPTIMIZER_FILE))
-        version, state, gauss = json.loads(Path(folder, RANDOM_FILE).read_text())
-        self._random.setstate((version, tuple(state), gauss))
+        self._steps = json.loads(Path(folder, STATE_FILE).read_text())["steps"]
 
-    def _split(self, batch: Batch, rows: Sequence[int]) -> list[MicroBatch]:
-        parts = split_by_tokens(batch, rows, self.spec.micro_batch_tokens)
-        return [MicroBatch(part, batch.select(part), self._device) for part in parts]
+    def _draw_minibatches(self, batch: Batch) -> Iterator[list[int]]:
+        """An episode's rows stay together, and so do a group's episodes where they can, for their shared prompt."""
+        groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for row, (group, episode) in enumerate(torch.stack([batch.group_index, batch.episode_index], 1).tolist()):
+            groups[group][episode].append(row)
+        generator = random.Random(derive_seed(self.spec.seed, "minibatches", self._steps))
+        for _ in range(self.spec.epochs):
+            shuffled = generator.sample(list(groups.values()), len(groups))
+            episodes = [rows for group in shuffled for rows in group.values()]
+            for own in np.array_split(np.arange(len(episodes)), min(self.spec.minibatches, len(episodes))):
+                yield [row for episode in own for row in episodes[episode]]
+
+    def _minibatch(self, batch: Batch, rows: list[int]) -> Minibatch:
+        return Minibatch(batch, rows, self.spec, self._team, self.policy.packs)
 
     @torch.no_grad()
     def _evaluate(self, policy: Policy, batch: Batch, parts: Sequence[MicroBatch]) -> Tensor:
-        """The logprobs and the values of `parts`, each shaped like the batch."""
+        """The logprobs and the values of this worker's `parts`, each shaped like the batch."""
         outputs = torch.zeros(2, *batch.token_ids.shape)
         for part in parts:
             part.scatter(part.run(policy), outputs)
         return outputs
 
-    def _targets(self, batch: Batch, logprobs: Tensor, values: Tensor, reference: Tensor | None) -> Targets:
-        spec, mask = self.spec, batch.loss_mask
-        if spec.algorithm == "grpo":
-            advantages = grpo(batch.rewards, batch.group_index, batch.episode_index)[:, None] * mask
-            targets = Targets(logprobs, batch.logprobs, advantages, None, None, reference)
-        else:
-            advantages, returns = gae(
-                batch.rewards_to_go, values, mask, spec.gamma, spec.gae_lambda, batch.turn_rewards
-            )
-            targets = Targets(logprobs, batch.logprobs, whiten(advantages, mask), values, returns, reference)
-        if batch.teacher_logprobs is None:
-            return targets
-        return targets._replace(advantages=targets.advantages + spec.teacher_coef * (batch.teacher_logprobs - logprobs))
+    def _reference_logprobs(self, batch: Batch, parts: Sequence[MicroBatch]) -> Tensor:
+        with self._adapter.switched_off() if self._adapter else nullcontext():
+            logprobs = self._evaluate(self._reference or self.policy, batch, parts)[0]
+        self._team.add_up(logprobs)
+        return logprobs
 
-    def _update(self, minibatch: Sequence[MicroBatch], targets: Targets, outputs: Tensor | None) -> dict[str, float]:
-        """One optimizer step on the mean loss of the minibatch's tokens, however they are split up.
-
-        `outputs` are those of its first part, if that has been run already.
-        """
-        tokens = sum(part.sampled_tokens for part in minibatch)
+    def _update(
+        self,
+        minibatch: Minibatch,
+        targets: Targets,
+        first_outputs: Tensor | None = None,
+        record_in: Tensor | None = None,
+    ) -> dict[str, float]:
+        """One optimizer step on the minibatch's mean loss, however its rows are split up."""
+        token_weights = self._objective.token_weights(targets.batch, minibatch.rows)
         means: dict[str, float] = defaultdict(float)
         try:
-            for part in minibatch:
-                if outputs is None or part is not minibatch[0]:
-                    outputs = part.run(self.policy)
-                terms = self._loss_terms(outputs[0], outputs[1], targets.of(part))
-                (terms["loss"].sum() / tokens).backward()
+            for index, part in enumerate(minibatch.parts):
+                outputs = part.run(self.policy) if index or first_outputs is None else first_outputs
+                if record_in is not None:
+                    part.scatter(outputs, record_in)
+                terms = self._objective.terms(outputs, targets, part) if len(part.rows) else {"loss": outputs[0]}
+                weights = part.gather(token_weights)
+                self._team.backward((terms["loss"] * weights).sum())
                 for name, term in terms.items():
-                    means[name] += float(term.detach().sum()) / tokens
-            norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.spec.max_grad_norm)
-            if not norm.isfinite():
-                raise RolloutError("the gradients are not finite: lower the learning rate, or rescale the rewards")
-            self._optimizer.step()
+                    means[name] += float((term.detach() * weights).sum())
+            return self._team.totals(dict(means)) | self._optimizer.step(self._steps + 1) | minibatch.metrics()
         finally:
-            self._optimizer.zero_grad()
-        return {**means, "grad_norm": float(norm)}
+            self.policy.zero_grad()
 
-    def _loss_terms(self, logprobs: Tensor, values: Tensor, targets: Targets) -> dict[str, Tensor]:
-        spec = self.spec
-        # The clip stays around the trainer's own old policy, however old the samples are.
-        weights = importance_weights(
-            targets.old_logprobs, targets.engine_logprobs, spec.correction, spec.correction_limit
-        )
-        loss = weights * clipped_policy_loss(logprobs, targets.old_logprobs, targets.advantages, spec.clip)
-        terms = {
-            "policy_loss": loss,
-            "clip_fraction": (logprobs - targets.old_logprobs).expm1().abs() > spec.clip,
-            "importance_weight": weights,
-            "entropy": -targets.old_logprobs,
-        }
-        if targets.old_values is not None and targets.returns is not None:
-            terms["value_loss"] = clipped_value_loss(values, targets.old_values, targets.returns, spec.value_clip)
-            loss = loss + spec.value_coef * terms["value_loss"]
-        if targets.reference_logprobs is not None:
-            terms["kl"] = kl_estimate(logprobs, targets.reference_logprobs)
-            # Of the policy that sampled, and without the heavy tail of the estimate above.
-            terms["sampled_kl"] = targets.old_logprobs - targets.reference_logprobs
-            if spec.kl_coef:
-                loss = loss + spec.kl_coef * terms["kl"]
-        return {"loss": loss, **terms}
+    @contextmanager
+    def _loaded(self) -> Iterator[None]:
+        if self.spec.offload:
+            self._move_idle_state(self._team.device)
+        try:
+            yield
+        finally:
+            self._offload()
+
+    def _offload(self) -> None:
+        """The weights stay on the GPU: updates are checked against them while the engines are awake."""
+        if self.spec.offload:
+            self._move_idle_state(torch.device("cpu"))
+            torch.cuda.empty_cache()
+
+    def _move_idle_state(self, device: torch.device) -> None:
+        self._optimizer.move_to(device)
+        if self._reference:
+            self._reference.to(device)

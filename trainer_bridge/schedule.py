@@ -18,6 +18,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     """The settings of the training loop. Those that `Stream` also has mean the same there.
 
     Attributes:
+        take_turns: The engines sleep during the trainer's step, so that both can use the same GPUs.
         eval_every: Steps between evaluations. The start and the end are always evaluated.
         eval_samples: Episodes for each held-out task.
         checkpoint_every: Steps between checkpoints. The end is always saved.
@@ -32,6 +33,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     drop_equal_rewards: bool = False
     max_refills: int | None = None
     episode_timeout: float = EPISODE_TIMEOUT
+    take_turns: bool = False
     eval_every: int = 10
     eval_samples: int = 1
     checkpoint_every: int = 50
@@ -45,6 +47,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
             self.group_size, self.groups_per_step, self.max_staleness, self.drop_equal_rewards, self.max_refills
         )
         check_failed_share(self.max_failed_share)
+        require(not (self.take_turns and self.max_staleness), "sleeping engines cannot run ahead: unset max_staleness")
         counts = ("steps", "eval_every", "eval_samples", "checkpoint_every", "keep_checkpoints")
         for name in (*counts, "episode_timeout", "probe_tolerance"):
             value = getattr(self, name)

@@ -18,21 +18,25 @@ class StepResult:
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 
-class Trainer(Protocol):
-    def step(self, batch: Batch) -> StepResult:
-        """Learns from one batch."""
-        ...
+class WeightSource(Protocol):
+    """What checked updates need."""
 
     def logprobs(self, token_ids: Sequence[int], temperature: float) -> Sequence[float]:
         """The logprob of each token after the first, under the current weights. Called from another thread."""
         ...
 
     def save_weights(self, folder: Path) -> None:
-        """Writes the current weights to a new Hugging Face folder, as safetensors."""
+        """Writes the current weights to a new Hugging Face folder, or peft's for an adapter, as safetensors."""
         ...
 
     def load_weights(self, folder: Path) -> None:
         """Takes the weights in such a folder. The loop uses it once, to prove that updates reach the engines."""
+        ...
+
+
+class Trainer(WeightSource, Protocol):
+    def step(self, batch: Batch) -> StepResult:
+        """Learns from one batch."""
         ...
 
     def save_checkpoint(self, folder: Path) -> None:

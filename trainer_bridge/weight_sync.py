@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from rollout.blocking import BlockingClient
+from rollout.blocking import BlockingClient, fleet_of
 from rollout.errors import WeightUpdateError
 from rollout.run_folder import EXPORT_PREFIX
 from rollout.storage import writing
 from rollout.weights import HALF_PRECISION_TOLERANCE, WeightUpdate
-from trainer_bridge.trainer import Trainer
+from trainer_bridge.trainer import WeightSource
 
 # Noise as a share of each weight's spread. The first that moves logprobs clearly is used.
 NOISE_LEVELS = (0.2, 1.0, 5.0)
@@ -25,12 +25,12 @@ WITNESS_TOKENS = 32
 
 
 class WeightSync:
-    """Exports go to a hidden folder under `parent`, where the latest stays for engines that come back."""
+    """The latest export stays for engines that come back: under `parent`, unless the fleet has a better place."""
 
     def __init__(
         self,
         client: BlockingClient,
-        trainer: Trainer,
+        trainer: WeightSource,
         parent: Path,
         temperature: float,
         tolerance: float | None,
@@ -41,6 +41,7 @@ class WeightSync:
         self._temperature = temperature
         self._tolerance = tolerance
         self._latest: tempfile.TemporaryDirectory[str] | None = None
+        self._size = 0
 
     def publish(self, version: int) -> WeightUpdate:
         with self._new_export() as export:
@@ -73,10 +74,13 @@ class WeightSync:
 
     @contextmanager
     def _new_export(self) -> Iterator[Path]:
-        with writing(self._parent):
-            scratch = tempfile.TemporaryDirectory(prefix=EXPORT_PREFIX, dir=self._parent)
+        # The first export tells how much room one needs.
+        parent = (self._size and fleet_of(self._client).room_for_weights(self._size)) or self._parent
+        with writing(parent):
+            scratch = tempfile.TemporaryDirectory(prefix=EXPORT_PREFIX, dir=parent)
             try:
-                yield Path(scratch.name, "weights")
+                yield (export := Path(scratch.name, "weights"))
+                self._size = sum(file.stat().st_size for file in export.iterdir())
             except BaseException:
                 scratch.cleanup()
                 raise

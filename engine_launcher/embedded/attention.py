@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollout.errors import InputError
+from rollout.architecture import attention_window
 
 # For each layer, keys and values of shape [heads, tokens, head size].
 PromptCache = dict[int, tuple[Tensor, Tensor]]
@@ -33,17 +33,8 @@ def cached_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if options.get("softcap") is not None or options.get("s_aux") is not None:
-        raise InputError("the embedded engine has no capped attention and no attention sinks: use vLLM")
-    window = options["sliding_window"] if "sliding_window" in options else _window(module.config, module.layer_idx)
+    window = attention_window(module, options)
     return attender.attend(module.layer_idx, query, key, value, scaling, window).transpose(1, 2), None
-
-
-def _window(config: Any, layer: int) -> int | None:
-    """Some models do not tell their attention function about the window, and put it only in their masks."""
-    layer_types = getattr(config, "layer_types", None)
-    slides = not layer_types or layer_types[layer] == "sliding_attention"
-    return getattr(config, "sliding_window", None) if slides else None
 
 
 def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from engine_launcher.embedded.adapter import Adapter
 from engine_launcher.embedded.attention import Attender, BatchCache, PromptCache, PromptPass, cached_attention
 from engine_launcher.embedded.cpu_linear import pack_linear_layers
+from rollout.architecture import has_plain_attention
 from rollout.errors import EngineError, InputError, require
+from rollout.token_arrays import shared_length
 
 ATTENTION = "rollout_embedded"
 PROMPT_CHUNK_TOKENS = 1024
@@ -35,6 +39,8 @@ class Runner:
         self.device = device
         self.batch = BatchCache()
         self.computed_prompt_tokens = 0
+        self.is_asleep = False
+        self._adapter: Adapter | None = None
         self._dtype = dtype
         self._loads = 0
         self._cache_tokens = cache_tokens
@@ -54,10 +60,33 @@ class Runner:
         self.computed_prompt_tokens = 0
 
     def load_weights(self, folder: str) -> None:
-        """Replaces the model. If `folder` cannot be read, the old one stays."""
+        """Replaces the model, and drops any adapter. If `folder` cannot be read, the old one stays."""
         model = self._read(folder)
         require(_shapes(model) == self._shapes, f"{folder} holds another architecture than the running model")
+        self.unload_adapter()
         self._install(model)
+
+    def load_adapter(self, folder: str) -> None:
+        adapter = Adapter(Path(folder), self._shapes, self._dtype)
+        self.unload_adapter()
+        self._adapter = adapter.to(self.device)
+        self._adapter.attach(self._model)
+
+    def unload_adapter(self) -> None:
+        if self._adapter:
+            self._adapter.detach()
+        self._adapter = None
+        self._loads += 1
+
+    def sleep(self) -> None:
+        self.is_asleep = True
+        self.forget_prompts()
+        self._move_weights(torch.device("cpu"))
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._move_weights(self.device)
+        self.is_asleep = False
 
     def forget_prompts(self) -> None:
         self._prompts.clear()
@@ -66,7 +95,7 @@ class Runner:
         """Computes only what follows the longest prefix that a cached prompt shares."""
         ids = np.asarray(token_ids)
         shared, nearest = max(
-            ((_shared_length(ids, prompt.token_ids), prompt) for prompt in self._prompts),
+            ((shared_length(ids, prompt.token_ids), prompt) for prompt in self._prompts),
             key=lambda match: (match[0], -len(match[1].token_ids)),
             default=(0, None),
         )
@@ -114,6 +143,8 @@ class Runner:
     @torch.no_grad()
     def _forward(self, token_ids: Tensor, positions: Tensor, attender: Attender, keep: int = 1) -> Tensor:
         """The logits of the last `keep` positions."""
+        if self.is_asleep:
+            raise EngineError("the engine is asleep")
         with sdpa_kernel(ATTENTION_KERNELS):
             output = self._model(
                 input_ids=token_ids,
@@ -124,6 +155,11 @@ class Runner:
             )
         logits: Tensor = output.logits[:, -keep:]
         return logits
+
+    def _move_weights(self, device: torch.device) -> None:
+        self._model.to(device)
+        if self._adapter:
+            self._adapter.to(device)
 
     def _remember(self, prompt: ComputedPrompt) -> None:
         self._prompts.append(prompt)
@@ -140,9 +176,8 @@ class Runner:
         # transformers would fill them with random numbers.
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{model} lacks {len(missing)} of the model's weights, such as {missing[0]}")
-        layer_types = set(getattr(loaded.config.get_text_config(), "layer_types", None) or ())
         require(
-            loaded.is_backend_compatible() and layer_types <= {"full_attention", "sliding_attention"},
+            has_plain_attention(loaded),
             f"the embedded engine cannot run the attention of {type(loaded).__name__}: use vLLM",
         )
         loaded.set_attn_implementation(ATTENTION)
@@ -162,12 +197,6 @@ class Runner:
 
 def _shapes(model: Any) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in model.state_dict().items()}
-
-
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def _context_length(config: Any) -> int:

@@ -89,6 +89,18 @@ class Scheduler:
         while self._running:
             self.step()
 
+    def resume(self) -> None:
+        """An engine that sleeps stays paused."""
+        self.paused = self.runner.is_asleep
+
+    def sleep(self) -> None:
+        self.pause("abort")
+        self.runner.sleep()
+
+    def wake(self) -> None:
+        self.runner.wake()
+        self.resume()
+
     def reset_prefix_cache(self) -> bool:
         if not self._running:
             self.runner.forget_prompts()

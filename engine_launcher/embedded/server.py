@@ -45,6 +45,11 @@ class _Reload(msgspec.Struct):
     kwargs: _WeightsPath
 
 
+class _NewAdapter(msgspec.Struct):
+    lora_name: str
+    lora_path: str
+
+
 class _NewVersion(msgspec.Struct):
     new_version: str
 
@@ -53,7 +58,8 @@ class Server:
     def __init__(self, scheduler: Scheduler, tokenizer: Any, model: str, context_length: int, seed: int) -> None:
         self._scheduler = scheduler
         self._tokenizer = tokenizer
-        self._card = {"id": model, "object": "model", "root": model, "max_model_len": context_length}
+        # The model's, and any adapter's.
+        self._cards = [{"id": model, "object": "model", "root": model, "max_model_len": context_length}]
         self._context_length = context_length
         self._seeds = random.Random(seed)
         self._end_ids = scheduler.runner.end_ids | {tokenizer.eos_token_id} - {None}
@@ -64,10 +70,11 @@ class Server:
         application.add_routes(
             [
                 web.get("/health", _reporting(dict)),
-                web.get("/v1/models", _reporting(lambda: {"object": "list", "data": [self._card]})),
+                web.get("/v1/models", _reporting(lambda: {"object": "list", "data": self._cards})),
                 web.get("/load", _reporting(lambda: {"server_load": scheduler.load})),
                 web.get("/metrics", self._metrics),
                 web.get("/is_paused", _reporting(lambda: {"is_paused": scheduler.paused})),
+                web.get("/is_sleeping", _reporting(lambda: {"is_sleeping": scheduler.runner.is_asleep})),
                 web.get("/weight_info", _reporting(lambda: {"weight_version": scheduler.label})),
                 web.get("/inference/v1/rollout", _reporting(lambda: OFFER)),
                 web.post("/inference/v1/rollout", self._generate),
@@ -76,6 +83,10 @@ class Server:
                 web.post("/tokenize", self._tokenize),
                 web.post("/pause", self._pause),
                 web.post("/resume", self._resume),
+                web.post("/sleep", self._sleep),
+                web.post("/wake_up", self._wake),
+                web.post("/v1/load_lora_adapter", self._load_adapter),
+                web.post("/v1/unload_lora_adapter", self._unload_adapter),
                 web.post("/reset_prefix_cache", self._reset_prefix_cache),
                 web.post("/collective_rpc", self._reload_weights),
                 web.post("/update_weight_version", self._update_weight_version),
@@ -167,18 +178,45 @@ class Server:
         return web.json_response({"status": "paused"})
 
     async def _resume(self, _: web.Request) -> web.Response:
-        await self._call(lambda: setattr(self._scheduler, "paused", False))
+        await self._call(self._scheduler.resume)
         return web.json_response({"status": "resumed"})
+
+    async def _sleep(self, _: web.Request) -> web.Response:
+        await self._call(self._scheduler.sleep)
+        return web.json_response({"status": "sleeping"})
+
+    async def _wake(self, _: web.Request) -> web.Response:
+        await self._call(self._scheduler.wake)
+        return web.json_response({"status": "awake"})
 
     async def _reset_prefix_cache(self, _: web.Request) -> web.Response:
         return web.json_response({"success": await self._call(self._scheduler.reset_prefix_cache)})
 
     async def _reload_weights(self, request: web.Request) -> web.Response:
         folder = (await _read(request, _Reload)).kwargs.weights_path
+        self._require_loadable(folder)
+        await self._call(lambda: self._scheduler.runner.load_weights(folder))
+        del self._cards[1:]
+        return web.json_response({"results": [None]})
+
+    async def _load_adapter(self, request: web.Request) -> web.Response:
+        """Unlike in vLLM, the adapter serves every request, whichever model that names."""
+        body = await _read(request, _NewAdapter)
+        self._require_loadable(body.lora_path)
+        await self._call(lambda: self._scheduler.runner.load_adapter(body.lora_path))
+        self._cards[1:] = [{"id": body.lora_name, "object": "model", "root": body.lora_path}]
+        return web.Response()
+
+    async def _unload_adapter(self, _: web.Request) -> web.Response:
+        require(self._scheduler.paused, "pause the engine before changing its weights")
+        await self._call(self._scheduler.runner.unload_adapter)
+        del self._cards[1:]
+        return web.Response()
+
+    def _require_loadable(self, folder: str) -> None:
         require(Path(folder).is_dir(), f"{folder} is not a folder on the engine's machine")
         require(self._scheduler.paused, "pause the engine before loading weights")
-        await self._call(lambda: self._scheduler.runner.load_weights(folder))
-        return web.json_response({"results": [None]})
+        require(not self._scheduler.runner.is_asleep, "wake the engine before loading weights")
 
     async def _update_weight_version(self, request: web.Request) -> web.Response:
         label = (await _read(request, _NewVersion)).new_version

@@ -10,6 +10,8 @@ HOST = "127.0.0.1"
 KEEPALIVE_SECONDS = 75
 # The share of its GPU's memory that an engine takes.
 GPU_MEMORY_SHARE = 0.85
+# One that sleeps leaves room for the trainer's weights, which stay there while it is awake.
+SLEEPER_MEMORY_SHARE = 0.65
 
 
 class Replica(NamedTuple):
@@ -30,7 +32,8 @@ class Replica(NamedTuple):
 
     @property
     def gpu_memory_share(self) -> str:
-        return f"{GPU_MEMORY_SHARE * min(self.spec.gpus or 0, 1):.3g}"
+        share = SLEEPER_MEMORY_SHARE if self.spec.sleeps else GPU_MEMORY_SHARE
+        return f"{share * min(self.spec.gpus or 0, 1):.3g}"
 
 
 class Command(NamedTuple):
@@ -44,6 +47,8 @@ class Kind(NamedTuple):
     # The interpreter's arguments, for a replica and its port.
     command: Callable[[Replica, int], Command]
     tensor_parallel: bool = True
+    loads_adapters: bool = True
+    can_sleep: bool = True
     # Whether reloading tied weights leaves the engine with its old output head.
     needs_untied_weights: bool = False
     # Whether its weight routes work only with a key of their own.

@@ -38,4 +38,4 @@ def command(replica: Replica, port: int) -> Command:
     return Command(arguments, environment)
 
 
-KIND = Kind("sglang", command, needs_admin_key=True)
+KIND = Kind("sglang", command, loads_adapters=False, can_sleep=False, needs_admin_key=True)

@@ -4,9 +4,12 @@ import sys
 from pathlib import Path
 
 from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, Replica
+from engine_launcher.skeleton import linear_layer_names
 
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
 PLUGIN_NAME = "rollout"
+# The only limits that vLLM accepts.
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # What vLLM loads while VLLM_PLUGINS is unset: every plugin but those that add routes.
 LIST_DEFAULT_PLUGINS = """
 from importlib.metadata import distributions
@@ -47,14 +50,23 @@ def command(replica: Replica, port: int) -> Command:
         environment["VLLM_USE_RUST_FRONTEND"] = "0"
     if spec.max_model_len:
         arguments += ["--max-model-len", str(spec.max_model_len)]
+    if spec.lora_rank:
+        rank = next((rank for rank in LORA_RANKS if rank >= spec.lora_rank), spec.lora_rank)
+        arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
+        environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if spec.gpus:
         arguments += ["--gpu-memory-utilization", replica.gpu_memory_share]
+        if spec.sleeps:
+            arguments.append("--enable-sleep-mode")
         if spec.gpus > 1:
             # The actor already holds the GPUs, so vLLM must not ask Ray for them again.
             arguments += ["--tensor-parallel-size", str(int(spec.gpus)), "--distributed-executor-backend", "mp"]
     else:
         # On a CPU, vLLM dies when it splits the prompt of a seeded request over two steps.
         arguments += ["--enforce-eager", "--no-enable-chunked-prefill"]
+        if spec.lora_rank:
+            # It also dies when it scores in a batch, if its output head is open to adapters.
+            arguments += ["--lora-target-modules", *linear_layer_names(replica.weights)]
         environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         environment["VLLM_CPU_KVCACHE_SPACE"] = replica.environment.get("VLLM_CPU_KVCACHE_SPACE", "2")
     return Command(arguments, environment)

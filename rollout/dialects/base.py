@@ -85,6 +85,18 @@ class Dialect(ABC):
         """While paused: loads the weights, clears the prefix cache unless the user keeps it, and sets the version."""
         raise self._cannot_update()
 
+    async def load_adapter(self, path: str, version: int) -> None:
+        """The same for a LoRA adapter in peft's format, which replaces any earlier one."""
+        raise RefusedError(f"{type(self).__name__} cannot load adapters: merge this one, or use vLLM")
+
+    async def sleep(self) -> None:
+        """Stops generation and frees the GPU, but keeps the weights."""
+        raise RefusedError(f"{type(self).__name__} cannot sleep: give the trainer its own GPUs, or use vLLM")
+
+    async def wake(self) -> None:
+        """Ends a sleep, and any pause."""
+        await self.resume()
+
     async def resume(self) -> None:
         raise self._cannot_update()
 

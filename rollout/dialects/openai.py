@@ -24,9 +24,10 @@ class _ModelList(msgspec.Struct):
     data: list[ModelCard]
 
 
-async def read_model_card(link: Link) -> ModelCard | None:
+async def read_model_cards(link: Link) -> list[ModelCard]:
+    """The model's, and then those of its adapters."""
     models = await link.get("/v1/models", _ModelList)
-    return models.data[0] if models and models.data else None
+    return models.data if models else []
 
 
 async def tokenize(link: Link, text: str) -> list[int] | None:

@@ -91,8 +91,8 @@ class SglangDialect(Dialect):
         info = await link.get("/model_info", _ModelInfo)
         if info is None:
             return None
-        card, server = await openai.read_model_card(link), await link.get("/server_info", _ServerInfo)
-        return cls(link, preferences, info, server or _ServerInfo(), card.max_model_len if card else None)
+        cards, server = await openai.read_model_cards(link), await link.get("/server_info", _ServerInfo)
+        return cls(link, preferences, info, server or _ServerInfo(), cards[0].max_model_len if cards else None)
 
     def encode(self, request: Request) -> bytes:
         sampling = request.sampling

@@ -8,7 +8,7 @@ import msgspec
 
 from rollout.dialects import openai
 from rollout.dialects.base import Dialect, Preferences, Request
-from rollout.errors import EngineError, RefusedError
+from rollout.errors import EngineError, NotServedError, RefusedError
 from rollout.records import Scores
 from rollout.replies import Reply, parse_reply
 from rollout.sampling import Sampling
@@ -18,6 +18,7 @@ from rollout.transport import Link
 
 GENERATE_ROUTE = "/inference/v1/generate"
 COMPACT_ROUTE = "/inference/v1/rollout"
+ADAPTER_NAME = "rollout-adapter"
 CACHE_RESET_DELAYS = (0.05, 0.2, 1.0, 3.0, 0.0)
 PROGRESS_POLL = 0.25
 TOKEN_COUNTERS = re.compile(r"^\w+:\w*(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
@@ -64,21 +65,27 @@ class VllmDialect(Dialect):
 
     _checks_replies = True
 
-    def __init__(self, link: Link, preferences: Preferences, card: openai.ModelCard, label: str | None) -> None:
+    def __init__(self, link: Link, preferences: Preferences, cards: list[openai.ModelCard], label: str | None) -> None:
+        card = cards[0]
+        self._has_adapter = any(other.id == ADAPTER_NAME for other in cards)
         self._link = link
         self._preferences = preferences
-        self._served_name = card.id
+        self._base_name = card.id
         self.model = card.source
         self.context_length = card.max_model_len
         self.version_label = label
 
     @classmethod
     async def open(cls, link: Link, preferences: Preferences) -> Self | None:
-        card = await openai.read_model_card(link)
-        if card is None:
+        cards = await openai.read_model_cards(link)
+        if not cards:
             return None
         info = await link.get("/weight_info", _WeightInfo)
-        return cls(link, preferences, card, info.weight_version if info else None)
+        return cls(link, preferences, cards, info.weight_version if info else None)
+
+    @property
+    def _served_name(self) -> str:
+        return ADAPTER_NAME if self._has_adapter else self._base_name
 
     async def tokenize(self, text: str) -> list[int] | None:
         return await openai.tokenize(self._link, text)
@@ -96,6 +103,33 @@ class VllmDialect(Dialect):
 
     async def load_weights(self, path: str, version: int) -> None:
         await self._link.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        await self._unload_adapter()
+        await self._finish_update(version)
+
+    async def load_adapter(self, path: str, version: int) -> None:
+        # Not loaded in place: vLLM would then read the files again for every request.
+        await self._unload_adapter()
+        try:
+            await self._link.command("/v1/load_lora_adapter", {"lora_name": ADAPTER_NAME, "lora_path": path})
+        except NotServedError as error:
+            advice = "set engine.lora_rank, or start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            raise RefusedError(f"{error}. To load adapters, {advice}") from None
+        self._has_adapter = True
+        await self._finish_update(version)
+
+    async def sleep(self) -> None:
+        await self._link.post("/sleep?level=1&mode=abort")
+
+    async def wake(self) -> None:
+        await self._link.post("/wake_up")
+
+    async def _unload_adapter(self) -> None:
+        # Asked anew, because an earlier update may have been cut off half-way.
+        if any(card.id == ADAPTER_NAME for card in await openai.read_model_cards(self._link)):
+            await self._link.command("/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
+        self._has_adapter = False
+
+    async def _finish_update(self, version: int) -> None:
         if not self._preferences.keep_prefix_cache:
             await self._reset_prefix_cache()
         await self._link.post("/update_weight_version", {"new_version": str(version)})
@@ -139,12 +173,13 @@ class GenerateDialect(VllmDialect):
     def _body(self, request: Request, text: bool) -> dict[str, Any]:
         parameters = sampling_fields(request)
         parameters["detokenize"] = text or bool(request.sampling.stop)
-        return {
+        body = {
             "request_id": request.id,
             "token_ids": request.token_ids,
             "sampling_params": parameters,
             "output_mode": "text" if text else "tokens",
         }
+        return body | {"model": ADAPTER_NAME} if self._has_adapter else body
 
 
 class CompactDialect(GenerateDialect):

@@ -7,6 +7,8 @@ from typing import Any
 
 from rollout.errors import RewardError, require
 from rollout.records import Completion, Task
+from rollout.rewards.values import Reward
+from rollout.threads import call_reward
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +38,15 @@ class Gathering:
         self._grade: Grade | None = None
         self._grading: set[asyncio.Task[None]] = set()
 
-    async def score(self, sample: int, completion: Completion, grade: Grade) -> Any:
+    async def call(self, reward: Reward, task: Task, completion: Completion, sample: int) -> Any:
+        """Runs a reward of either kind for one of the group's episodes."""
+        if not isinstance(reward, PerGroup):
+            return await call_reward(reward, task, completion)
+        return await self._score(
+            sample, completion, lambda completions: call_reward(reward.function, task, completions)
+        )
+
+    async def _score(self, sample: int, completion: Completion, grade: Grade) -> Any:
         require(sample not in self._waiting, "an episode can wait for only one group reward at a time")
         result = asyncio.get_running_loop().create_future()
         self._waiting[sample], self._grade = (completion, result), grade

@@ -55,7 +55,7 @@ def load_function(name: str, role: str, parameters: tuple[str, ...] | None = Non
         try:
             inspect.signature(function).bind(*parameters)
         except (TypeError, ValueError):
-            raise InputError(f"{role} {name!r} must take two arguments: ({', '.join(parameters)})") from None
+            raise InputError(f"{role} {name!r} must take the arguments ({', '.join(parameters)})") from None
     return cast(Callable[..., Any], function)
 
 

@@ -14,14 +14,15 @@ from engine_launcher import EngineSpec, launch, ray_cluster
 from engine_launcher.process import free_port
 from rollout import BlockingClient, RolloutError, Sampling
 from tests.support.servers import descendants, is_alive, listening_on, wait_for
-from trainer_bridge import RayTrainer, TrainerSpec
+from tests.support.trajectories import episode, row
+from trainer_bridge import RayTrainer, TrainerSpec, collate
 
 DEVICES = ["4", "6", "7", "GPU-5a2f0c1e"]
 # Stands in for an engine's interpreter, where only its place and its environment matter.
 STAND_IN = f"""#!{sys.executable} -S
 import http.server, os, sys
 if "--port" in sys.argv:
-    print("devices", os.environ["CUDA_VISIBLE_DEVICES"], "home", os.environ["HOME"], flush=True)
+    print("devices", os.environ["CUDA_VISIBLE_DEVICES"], "home", os.environ["HOME"], *sys.argv, flush=True)
     if "--die" in sys.argv:
         sys.exit("out of memory")
     class Health(http.server.BaseHTTPRequestHandler):
@@ -64,6 +65,26 @@ class TestWithPretendGpus:
             assert len({log.read_text().split()[1] for log in (tmp_path / "half").iterdir()}) == 1
         with launch(EngineSpec(gpus=0, **stand_in), log_dir=tmp_path):
             assert (tmp_path / "engine-0.log").read_text().startswith("devices  home")
+
+    @pytest.mark.faults
+    @pytest.mark.parametrize("takes_turns", [False, True])
+    def test_workers_get_their_own_gpus_or_take_turns_on_the_engines(self, stand_in, tiny_model, tmp_path, takes_turns):
+        def report_devices(batch):
+            (tmp_path / f"worker-{os.getpid()}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+            return batch.rewards
+
+        spec = EngineSpec(gpus=4 if takes_turns else 2, sleeps=takes_turns, **stand_in)
+        with launch(spec, log_dir=tmp_path) as engines:
+            borrowed = engines.gpu_ids if takes_turns else ()
+            with RayTrainer(
+                TrainerSpec(model=tiny_model, workers=2), advantage=report_devices, gpu_ids=borrowed
+            ) as own:
+                own.step(collate([[episode(row([5], [6]))]]))
+        log = (tmp_path / "engine-0.log").read_text()
+        first, second = (set(file.read_text().split(",")) for file in tmp_path.glob("worker-*"))
+        assert first == second and len(first) == 2
+        assert first & set(log.split()[1].split(",")) == (first if takes_turns else set())
+        assert ("--enable-sleep-mode" in log, "--gpu-memory-utilization 0.65" in log) == (takes_turns, takes_turns)
 
     def test_a_cluster_that_is_too_small_says_need_and_supply(self, stand_in, tiny_model):
         message = r"need 1\.5 CPUs and 6 GPUs.*has 2 CPUs and 4 GPUs"

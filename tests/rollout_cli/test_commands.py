@@ -10,8 +10,10 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from engine_launcher.conformance.models import build_model, build_tokenizer
+from rollout.run_folder import RunFolder
 from rollout_cli.config_files import SHIPPED
 from tests.support.servers import engine_settings, wait_for
+from tests.support.trajectories import chat
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 ADDITION = SHIPPED / "addition.jsonl"
@@ -73,6 +75,33 @@ def test_a_config_can_name_a_teacher_and_a_reward_model(tiny_model, embedded_url
     assert result.returncode == 0, result.stderr
     metrics = metrics_of(tmp_path / "run")[1]
     assert 0 < metrics["reward"] < 1 and metrics["failed"] == 0 and "teacher_kl" in metrics
+
+
+@pytest.mark.faults
+def test_a_run_with_an_adapter_and_own_functions_goes_on_with_more_workers(tiny_model, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def advantage(batch): return batch.rewards + 1\n"
+        "def loss(tokens): return 5 * tokens.advantages + tokens.logprobs - tokens.logprobs.detach()\n"
+    )
+    command = ["train", "quickstart", "--out", tmp_path / "run", f"model={tiny_model}", "engine.max_model_len=128"]
+    command += [f"advantage={tmp_path}/mine.py:advantage", f"policy_loss={tmp_path}/mine.py:loss", "tasks.held_out=0"]
+    command += ["trainer.lora_rank=4", "take_turns=true", "trainer.decay=linear", "trainer.decay_steps=2"]
+    for steps in (1, 2):
+        result = rollout(*command, f"steps={steps}", f"trainer.workers={steps}")
+        assert result.returncode == 0, result.stderr
+    _, *history = metrics_of(tmp_path / "run")
+    assert [metrics["learning_rate"] for metrics in history] == [1e-5, 5e-6]
+    assert all(metrics["loss"] > 4.9 and metrics["logprob_gap"] < 1e-4 for metrics in history)
+
+
+def test_export_writes_the_best_conversations_and_overwrites_nothing(tmp_path):
+    with RunFolder(tmp_path / "run", {}, {}) as run:
+        run.write_part(1, "train", 1, [[chat("a", reward=0.5), chat("b", reward=1, sample=1)]])
+    command = ["export", tmp_path / "run", "--out", tmp_path / "chats.jsonl"]
+    assert "with a reward that high" in rollout(*command, "--min-reward", 2).stderr
+    assert rollout(*command).returncode == 0
+    assert "exists" in rollout(*command, "--per-task", 2).stderr
+    assert json.loads((tmp_path / "chats.jsonl").read_text()) == {"messages": chat("b").messages, "reward": 1}
 
 
 @pytest.mark.parametrize("launches", [True, False])

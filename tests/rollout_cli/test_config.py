@@ -7,7 +7,7 @@ from engine_launcher import EngineSpec
 from rollout import RolloutError, load_reward
 from rollout.run_folder import RunFolder
 from rollout_cli.config_files import SHIPPED, config_as_saved, load_config
-from rollout_cli.train import share_gpus
+from rollout_cli.resources import share_gpus
 from trainer_bridge import TrainerSpec
 
 
@@ -43,10 +43,15 @@ def test_a_runs_saved_config_reads_back_the_same(tmp_path):
     [
         ("trainer.learning_rte=1", "command line: unknown key .* Did you mean 'trainer.learning_rate'"),
         ("temperature=0.7", "Did you mean 'sampling.temperature'"),
-        ("engine.model=m", "Set 'model' at the top"),
+        ("engine.model=m", "Set 'model' instead"),
         ("steps=many", "steps cannot be 'many'"),
         ("steps=0", "steps must be above 0"),
         ("trainer.algorithm=grpo stream.group_size=1", "2 or more"),
+        ("take_turns=true stream.max_staleness=1", "unset max_staleness"),
+        ("trainer.workers=2 trainer.gpus=0.5", "a whole GPU each"),
+        ("trainer.lora_alpha=8", "set lora_rank"),
+        ("engine.lora_rank=8", "Set 'trainer.lora_rank' instead"),
+        ("trainer.decay=cosine trainer.warmup_steps=12", "above the 12 warmup_steps"),
         ("steps", "not key=value"),
         ("engine.kind=vlm", "engine: unknown kind 'vlm'. Did you mean 'vllm'"),
         ("sampling.temperature=0", "above 0"),
@@ -75,7 +80,7 @@ def test_rewards_load_from_a_file_or_a_module_in_the_working_directory(tmp_path,
     for name, message in [
         ("maths", "Did you mean 'math'"),
         ("my_rewards.py:scor", "Did you mean 'score'"),
-        ("my_rewards.py:lone", "two arguments"),
+        ("my_rewards.py:lone", "must take the arguments .task, completion"),
         ("missing.py:score", "does not exist"),
         ("missing:score", "No module named 'missing'"),
     ]:
@@ -89,4 +94,10 @@ def test_rewards_load_from_a_file_or_a_module_in_the_working_directory(tmp_path,
 )
 def test_engines_and_trainer_share_the_gpus_that_there_are(gpus, engine_gpus, shares):
     engine, trainer = share_gpus(EngineSpec(model="m", gpus=engine_gpus), TrainerSpec(model="m"), gpus)
+    assert (engine.gpus, trainer.gpus) == shares
+
+
+@pytest.mark.parametrize(("gpus", "shares"), [(0, (0, 0)), (3, (0.5, 1)), (4, (1, 1))])
+def test_several_workers_get_whole_gpus_and_the_engines_the_rest(gpus, shares):
+    engine, trainer = share_gpus(EngineSpec(model="m", replicas=2), TrainerSpec(model="m", workers=2), gpus)
     assert (engine.gpus, trainer.gpus) == shares

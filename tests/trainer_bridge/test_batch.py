@@ -5,7 +5,6 @@ from rollout import RolloutError
 from tests.support.trajectories import episode, row
 from trainer_bridge import collate
 from trainer_bridge.gap import logprob_gap
-from trainer_bridge.micro_batches import split_by_tokens
 
 
 def test_masks_come_from_who_produced_a_token_even_when_padding_is_the_end_token():
@@ -36,11 +35,6 @@ def test_groups_are_matched_by_id_and_failures_are_left_out():
 def test_a_batch_without_rewards_is_refused(options, message):
     with pytest.raises(RolloutError, match=message):
         collate([[episode(row([1], [2]), **options)]])
-
-
-def test_micro_batches_keep_to_the_budget_with_padding():
-    batch = collate([[episode(row([1], [2] * (length - 1))) for length in (3, 20, 5, 4, 2)]])
-    assert split_by_tokens(batch, range(5), 10) == [[1], [2, 3], [0, 4]]
 
 
 def test_the_gap_is_absolute_and_only_on_the_current_version():

@@ -1,15 +1,17 @@
+import asyncio
 import json
+import urllib.request
 
 import pandas
 import pytest
 
 from engine_launcher import EngineSpec, launch
 from engine_launcher.conformance.models import WIDTH, Reference, build_model, build_tokenizer
-from rollout import BlockingClient, RolloutError, Sampling, single_turn
+from rollout import BlockingClient, RolloutError, Sampling, read_run, rescore, single_turn
 from rollout.blocking import examine_blocking
 from rollout.dialects.vllm import VllmDialect
 from tests.support.servers import engine_settings
-from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
+from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, collate, train
 
 TASKS = [{"prompt": f"number {number}"} for number in range(6)]
 prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < WIDTH // 4).mean()))
@@ -41,6 +43,55 @@ def test_training_raises_held_out_reward_with_matching_logprobs(embedded_url, ti
     expected = Reference(tmp_path / "checkpoints" / "step-000020")(last["token_ids"], 0.7)
     assert last["logprobs"][1:][sampled] == pytest.approx(expected[sampled], abs=1e-3)
     assert not list(tmp_path.glob(".*"))
+
+
+def test_an_adapter_learns_and_is_all_that_travels(embedded_url, tiny_model, tmp_path):
+    with BlockingClient(embedded_url) as client:
+        client.load_weights(tiny_model, 0)
+    trainer = PPOTrainer(TrainerSpec(model=tiny_model, algorithm="grpo", learning_rate=5e-3, lora_rank=8, kl_coef=1e-3))
+    try:
+        history = run(embedded_url, tiny_model, tmp_path, steps=20, trainer=trainer)
+    finally:
+        with BlockingClient(embedded_url) as client:
+            client.load_weights(tiny_model, 0)
+    assert history[-1]["eval_reward"] > history[0]["eval_reward"] + 0.3
+    assert all(metrics["logprob_gap"] < 1e-4 for metrics in history[1:])
+    assert history[1]["kl"] == 0 < history[-1]["kl"]
+    checkpoint = tmp_path / "checkpoints" / "step-000020"
+    assert [file.name for file in checkpoint.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    assert Reference(checkpoint)([5, 6, 7]) == pytest.approx(trainer.logprobs([5, 6, 7]), abs=1e-4)
+
+
+def test_engines_that_take_turns_sleep_only_while_the_trainer_steps(embedded_url, tiny_model, tmp_path):
+    seen = []
+
+    def noting_sleep(name, result):
+        with urllib.request.urlopen(f"{embedded_url}/is_sleeping") as reply:
+            seen.append((name, json.load(reply)["is_sleeping"]))
+        return result
+
+    spec = TrainerSpec(model=tiny_model, dtype="float32", learning_rate=1e-3, offload=True)
+    trainer = PPOTrainer(spec, advantage=lambda batch: noting_sleep("step", batch.rewards))
+    agent = single_turn(lambda task, completion: noting_sleep("reward", 1.0))
+    schedule = Schedule(steps=2, group_size=1, groups_per_step=1, take_turns=True, probe_tolerance=1e-3)
+    with BlockingClient(embedded_url) as client:
+        history = train(client, trainer, agent, TASKS, out=tmp_path, schedule=schedule, sampling=Sampling(max_tokens=4))
+    assert seen == [("reward", False), ("step", True)] * 2
+    assert history[2]["logprob_gap"] < 1e-4 and history[2]["engine_faults"] == 0
+
+
+def test_a_saved_run_is_scored_again_trained_on_and_exported(embedded_url, tiny_model, tmp_path):
+    history = run(embedded_url, tiny_model, tmp_path, steps=2)
+    assert [len(list(read_run(tmp_path, **options))) for options in ({}, {"split": "eval"})] == [8, 4]
+    saved = list(read_run(tmp_path, steps=[1]))
+    batch, result = collate(saved), PPOTrainer(TrainerSpec(model=tiny_model, dtype="float32")).step(collate(saved))
+    assert result.metrics["loss"] == pytest.approx(history[1]["loss"], abs=1e-6)
+    rescored = asyncio.run(rescore(saved, lambda task, completion: len(completion.token_ids)))
+    assert collate(rescored).rewards.tolist() == batch.loss_mask.sum(1).tolist()
+    assert saved[0][0].messages == [
+        {"role": "user", "content": saved[0][0].task["prompt"]},
+        {"role": "assistant", "content": saved[0][0].rows[0].text},
+    ]
 
 
 def test_an_engine_that_ignores_updates_is_caught_before_the_first_step(

@@ -7,8 +7,8 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from trainer_bridge.advantages import gae, grpo, whiten
-from trainer_bridge.losses import clipped_policy_loss, clipped_value_loss, importance_weights, kl_estimate
+from trainer_bridge.advantages import gae, grpo, grpo_unnormalized, leave_one_out, whiten
+from trainer_bridge.losses import clipped_policy_loss, clipped_value_loss, importance_weights, kl_estimate, row_weights
 
 
 def test_gae_skips_tokens_that_the_model_did_not_sample():
@@ -37,10 +37,20 @@ def test_grpo_standardises_episodes_within_their_groups():
     assert_close(advantages, tensor([-1, -math.sqrt(0.5), 0, 1, 1, math.sqrt(0.5)]))
 
 
+@pytest.mark.parametrize(
+    ("advantage", "expected"),
+    [(grpo_unnormalized, [-1, -0.5, 0, 1, 1, 0.5]), (leave_one_out, [-1.5, -1, 0, 1.5, 1.5, 1])],
+)
+def test_baselines_count_an_episode_once(advantage, expected):
+    advantages = advantage(tensor([1.0, 0, 2, 3, 3, 1]), tensor([0, 1, 0, 0, 0, 1]), tensor([0, 1, 2, 3, 3, 4]))
+    assert advantages.tolist() == expected
+
+
+@pytest.mark.parametrize("advantage", [grpo, grpo_unnormalized, leave_one_out])
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [0.1] * 3, [1.0]])
-def test_a_flat_group_has_exactly_no_advantage(rewards):
+def test_a_flat_group_has_exactly_no_advantage(advantage, rewards):
     count = len(rewards)
-    assert grpo(tensor(rewards), torch.zeros(count).long(), torch.arange(count)).tolist() == [0] * count
+    assert advantage(tensor(rewards), torch.zeros(count).long(), torch.arange(count)).tolist() == [0] * count
 
 
 def test_the_policy_loss_clips_only_where_a_change_would_gain():
@@ -49,6 +59,16 @@ def test_the_policy_loss_clips_only_where_a_change_would_gain():
     losses.sum().backward()
     assert_close(losses, tensor([-2.4, -1, 3, 1.6, -1.1]))
     assert_close(logprobs.grad, tensor([0, -1, 3, 0, -1.1]))
+
+
+def test_the_high_clip_bounds_only_rises():
+    losses = clipped_policy_loss(tensor([1.5, 1.25, 0.5]).log(), torch.zeros(3), tensor([1.0, 1, -1]), 0.2, 0.3)
+    assert_close(losses, tensor([-1.3, -1.25, 0.8]))
+
+
+@pytest.mark.parametrize(("average", "expected"), [("token", [0.1] * 3), ("sequence", [1 / 4, 1 / 16, 1 / 16])])
+def test_averages_weigh_tokens_or_episodes_alike(average, expected):
+    assert_close(row_weights(tensor([2, 3, 5]), tensor([4, 7, 7]), average), tensor(expected))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from engine_launcher.conformance.models import WIDTH, Reference, build_model
 from rollout import RolloutError
 from tests.support.trajectories import episode, row
 from trainer_bridge import PPOTrainer, TrainerSpec, collate
+from trainer_bridge.policy import Policy, read_model
 
 
 def random_groups(temperature=0.7):
@@ -31,7 +32,7 @@ def record_gradients(trainer):
         parameters = trainer.policy.named_parameters()
         steps.append({name: p.grad.cpu().clone() for name, p in parameters if p.grad is not None})
 
-    trainer._optimizer.register_step_pre_hook(record)
+    trainer._optimizer.adam.register_step_pre_hook(record)
     return steps
 
 
@@ -124,15 +125,69 @@ def test_logprobs_include_what_a_model_does_to_its_logits(tmp_path, architecture
 
 
 def test_an_unknown_change_to_the_logits_is_refused(tiny_model):
-    policy = new_trainer(tiny_model).policy
-    policy.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
+    model = read_model(tiny_model)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
     with pytest.raises(RolloutError, match="changes its logits"):
-        policy.require_own_logprobs()
+        Policy(model, torch.float32, packing=True, share_prefixes=True)
 
 
-def test_gradients_that_are_not_finite_leave_the_weights_alone(tiny_model):
-    trainer = new_trainer(tiny_model)
-    before = trainer.logprobs([5, 6])
-    with pytest.raises(RolloutError, match="not finite"):
-        trainer.step(collate([[episode(row([5], [6]), reward=1e38), episode(row([8], [7]), reward=-1e38)]]))
-    assert trainer.logprobs([5, 6]) == before
+def test_a_step_whose_gradients_are_not_finite_is_skipped_until_that_is_all_there_is(tiny_model):
+    trainer, untouched = (new_trainer(tiny_model, learning_rate=1e-3) for _ in range(2))
+    overflowing = collate([[episode(row([5], [6]), reward=1e38), episode(row([8], [7]), reward=-1e38)]])
+    assert trainer.step(overflowing).metrics["skipped"] == 1
+    assert [own.step(collate(random_groups())).metrics["skipped"] for own in (trainer, untouched)] == [0, 0]
+    assert trainer.logprobs([5, 6]) == pytest.approx(untouched.logprobs([5, 6]), abs=1e-5)
+    for _ in range(9):
+        trainer.step(overflowing)
+    with pytest.raises(RolloutError, match="not finite 10 times in a row"):
+        trainer.step(overflowing)
+
+
+@pytest.mark.parametrize(
+    ("decay", "shares"),
+    [("none", [1] * 6), ("linear", [1, 0.8, 0.6, 0.4, 0.2, 0.2]), ("cosine", [1, 0.883, 0.6, 0.317, 0.2, 0.2])],
+)
+def test_the_learning_rate_warms_up_and_decays_across_a_checkpoint(tiny_model, tmp_path, decay, shares):
+    settings = {"learning_rate": 1e-4, "warmup_steps": 2, "decay": decay, "decay_steps": 6, "decay_to": 0.2}
+    batch, first, second = collate(random_groups()), *(new_trainer(tiny_model, **settings) for _ in range(2))
+    before = first.policy.model.model.norm.weight.clone()
+    rates = [first.step(batch).metrics["learning_rate"]]
+    # Adam's first step moves each weight by the learning rate.
+    assert (first.policy.model.model.norm.weight - before).abs().max().item() == pytest.approx(5e-5, rel=0.01)
+    first.save_checkpoint(tmp_path)
+    second.load_checkpoint(tmp_path)
+    rates += [second.step(batch).metrics["learning_rate"] for _ in range(7)]
+    assert rates == pytest.approx([1e-4 * share for share in [0.5, 1, *shares]], rel=1e-3)
+
+
+def test_own_advantages_and_losses_replace_the_built_in_ones(tiny_model):
+    spec = TrainerSpec(model=tiny_model, dtype="float32", correction="none", micro_batch_tokens=30)
+    batch = collate(random_groups())
+    result = PPOTrainer(
+        spec,
+        advantage=lambda batch: batch.rewards**2,
+        policy_loss=lambda tokens: -tokens.logprobs * (tokens.advantages + tokens.rows),
+    ).step(batch)
+    factors = batch.rewards**2 + torch.arange(len(batch))
+    assert result.metrics["loss"] == pytest.approx(float(-(result.logprobs * factors[:, None])[batch.loss_mask].mean()))
+    with pytest.raises(RolloutError, match=r"shape \(6,\), for the rows"):
+        PPOTrainer(spec, advantage=lambda batch: batch.rewards[:, None]).step(batch)
+    with pytest.raises(RolloutError, match="one loss for each token"):
+        PPOTrainer(spec, policy_loss=lambda tokens: tokens.logprobs.mean()).step(batch)
+
+
+def test_bfloat16_computes_near_float32_and_keeps_steps_that_it_could_not_store(tiny_model):
+    batch, trainer = collate(random_groups()), new_trainer(tiny_model, dtype="bfloat16", learning_rate=1e-6)
+    gap = (trainer.step(batch).logprobs - new_trainer(tiny_model).step(batch).logprobs)[batch.loss_mask].abs().mean()
+    assert 1e-4 < gap < 0.15
+    assert 0 < (trainer.policy.model.model.norm.weight - 1).abs().max() < 2e-6
+
+
+def test_gradient_checkpointing_keeps_fewer_activations(tiny_model):
+    def saved_numbers(**settings):
+        trainer, sizes = new_trainer(tiny_model, **settings), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda own: sizes.append(own.numel()) or own, lambda own: own):
+            trainer.step(collate(random_groups()))
+        return sum(sizes)
+
+    assert saved_numbers(gradient_checkpointing=True) < saved_numbers() / 3

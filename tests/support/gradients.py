@@ -1,0 +1,64 @@
+"""Gradients before clipping, from any trainer, in this process or not."""
+
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load_file
+
+from engine_launcher.conformance.models import WIDTH
+from tests.support.trajectories import completion, episode, row
+from trainer_bridge import TrainerSpec, collate
+
+
+def unclipped(model, **settings):
+    return TrainerSpec(model=model, **{"dtype": "float32", "max_grad_norm": 1e9, "learning_rate": 1e-3, **settings})
+
+
+def adam_means(trainer):
+    """After one step, these are a tenth of its gradients."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer.save_checkpoint(Path(folder, "checkpoint"))
+        state = load_file(Path(folder, "checkpoint", "trainer", "optimizer.safetensors"))
+        return {name.removesuffix("/exp_avg"): value.clone() for name, value in state.items() if name.endswith("avg")}
+
+
+def gradients_of(trainer, batch):
+    result = trainer.step(batch)
+    return {name: 10 * mean for name, mean in adam_means(trainer).items()}, result
+
+
+def directions_of(trainer):
+    gradients, _ = gradients_of(trainer, uneven_batch())
+    return {name: own / own.norm().clamp(min=1e-12) for name, own in gradients.items()}
+
+
+def relative_error(found, expected):
+    """That of the worst tensor."""
+    assert found.keys() == expected.keys() and any(value.any() for value in expected.values())
+    return max(float((found[name] - value).norm() / value.norm().clamp(min=1e-6)) for name, value in expected.items())
+
+
+def uneven_batch(seed=0, groups=4):
+    """Unequal lengths, shared system and user prompts, a repeated reply, and episodes of two turns or rows."""
+    rng = random.Random(seed)
+
+    def ids(most, least=1):
+        return rng.choices(range(WIDTH), k=rng.randint(least, most))
+
+    system, batch = ids(12, 12), []
+    for group in range(groups):
+        prompt = system + ids(20)
+        rows = [row(prompt, ids(most), 0.7) for most in (2, 10, 90)]
+        second_turn = rows[1].extended(np.array([*rows[1].token_ids, *ids(5)], np.int32), completion(ids(9)), 1)
+        episodes = [[rows[0]], [rows[0]], [second_turn], [rows[2], row(ids(9), ids(9), 1.3)], [rows[1]]]
+        batch.append([episode(*own, reward=rng.random(), group=str(group)) for own in episodes])
+    batch = collate(batch)
+    batch.logprobs[batch.loss_mask] = -7.0
+    return batch
+
+
+def locally_averaged(tokens):
+    """A policy loss that makes the usual mistake: the mean of each pass counts the same, whatever its tokens."""
+    return -(tokens.logprobs - tokens.old_logprobs).exp() * tokens.advantages / len(tokens.logprobs)

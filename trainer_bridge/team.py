@@ -1,0 +1,81 @@
+"""The workers that share a model through FSDP2. A single worker is a team too, so there is one code path."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from rollout.errors import require
+
+
+class Team:
+    """Every worker must make the same calls, in the same order."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        require(
+            size == 1 or (dist.is_initialized() and dist.get_world_size() == size),
+            f"{size} workers need a process each: use RayTrainer",
+        )
+        self.size = size
+        self.device = device
+        self.rank = dist.get_rank() if size > 1 else 0
+        self._mesh = init_device_mesh(device.type, (size,)) if size > 1 else None
+
+    def place(self, root: nn.Module, layers: Iterable[nn.Module], compute_dtype: torch.dtype) -> None:
+        """Moves a model to the device, where each worker keeps only its shard."""
+        if self._mesh is None:
+            root.to(self.device)
+            return
+        # Under autocast alone, the backward pass would hold a whole half-precision copy of every layer.
+        precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32)
+        for layer in layers:
+            fully_shard(layer, mesh=self._mesh, mp_policy=precision)
+        fully_shard(root, mesh=self._mesh, reshard_after_forward=True)
+
+    def backward(self, loss: Tensor) -> None:
+        """Adds the gradient of the sum of the workers' losses. FSDP would take their mean."""
+        (loss * self.size).backward()
+
+    def add_up(self, own: Tensor) -> None:
+        if self.size > 1:
+            total = own.to(self.device)
+            dist.all_reduce(total)
+            own.copy_(total)
+
+    def totals(self, own: Mapping[str, float]) -> dict[str, float]:
+        everyones: list[Any] = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyones, own)
+        totals: dict[str, float] = defaultdict(float)
+        for figures in everyones:
+            for name, value in figures.items():
+                totals[name] += value
+        return dict(totals)
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+        """The whole tensors, for the first worker to write. The others get None."""
+        gathered = {}
+        for name, tensor in tensors.items():
+            full = whole(tensor.detach().to(self.device))
+            if not self.rank:
+                gathered[name] = full.cpu()
+        return None if self.rank else gathered
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def shard_like(full: Tensor, weight: Tensor) -> Tensor:
+    """This worker's part of a tensor that every worker has read."""
+    # A copy, or the file would stay mapped, and its space taken, after it is deleted.
+    full = full.to(weight.device, copy=True)
+    if not isinstance(weight, DTensor):
+        return full
+    return distribute_tensor(full, weight.device_mesh, weight.placements, src_data_rank=None)
