@@ -4,7 +4,8 @@ VENV ?= .venv
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout
 BIN = $(VENV)/bin
 
-.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos benchmark-client benchmark-vllm
+.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers
+.PHONY: benchmark-client benchmark-vllm benchmark-trl
 
 install: $(VENV)/.installed
 
@@ -34,6 +35,10 @@ test-sglang: install
 	PYTHON=$(PYTHON) sh tests/environments/sglang.sh $(ENGINES)/sglang
 	ROLLOUT_SGLANG_PYTHON=$(ENGINES)/sglang/bin/python $(BIN)/pytest -m sglang $(ARGS)
 
+test-trainers: install
+	sh tests/environments/trainers.sh $(BIN)/python $(VENV)/trainers
+	$(VENV)/trainers/bin/python -m pytest -m trainers $(ARGS)
+
 test-faults: install
 	$(BIN)/pytest -m faults $(ARGS)
 
@@ -48,6 +53,10 @@ $(ENGINES)/peers/.installed: | install
 
 benchmark-client: $(ENGINES)/peers/.installed
 	$(BIN)/python -m benchmarks.client_cost --peers $(ENGINES)/peers $(ARGS)
+
+benchmark-trl: install
+	sh tests/environments/trainers.sh $(BIN)/python $(VENV)/trainers
+	$(VENV)/trainers/bin/python -m benchmarks.trl_step $(ARGS)
 
 benchmark-vllm: install
 	PYTHON=$(PYTHON) sh tests/environments/vllm.sh $(ENGINES)/vllm
