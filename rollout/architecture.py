@@ -1,6 +1,6 @@
 """What the embedded engine and the trainer, which both replace a transformers model's attention, know about it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollout.errors import require
@@ -12,16 +12,34 @@ def has_plain_attention(model: Any) -> bool:
     return model.is_backend_compatible() and layer_types <= {"full_attention", "sliding_attention"}
 
 
-def attention_window(module: Any, options: Mapping[str, Any]) -> int | None:
-    """How far back an attention layer looks, given what it passes to its attention function."""
+def register_attention(name: str, function: Callable[..., Any]) -> None:
+    """In place of a mask, `function` is given its layer's sliding window, or None.
+
+    Only the masks tell which layers have one: a config may hold a window that its model ignores.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(name, function)
+    AttentionMaskInterface.register(name, lambda local_size=None, **_: local_size)
+
+
+def require_plain_scores(options: Mapping[str, Any]) -> None:
+    """`options` are what a layer passes to its attention function."""
     require(
         options.get("softcap") is None and options.get("s_aux") is None,
-        "the model has capped attention or attention sinks, which only vLLM and SGLang can serve",
+        "the model has capped attention or attention sinks, which this attention lacks: use vLLM",
     )
-    if "sliding_window" in options:
-        window: int | None = options["sliding_window"]
-        return window
-    # Some models put the window only in their masks.
-    layer_types = getattr(module.config, "layer_types", None)
-    slides = not layer_types or layer_types[module.layer_idx] == "sliding_attention"
-    return getattr(module.config, "sliding_window", None) if slides else None
+
+
+def steady_rope_length(config: Any) -> int | None:
+    """Past this length, if there is one, a model changes its rotary frequencies for a whole batch at once."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    return int(config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
+
+
+def linear_layer_names(model: Any) -> list[str]:
+    """The last part of each one's name, without the output head's."""
+    layers = model.base_model.named_modules()
+    return sorted({name.rpartition(".")[2] for name, layer in layers if type(layer).__name__ in ("Linear", "Conv1D")})

@@ -243,10 +243,10 @@ class Client:
         An engine that does not wake with the same logprobs gets no requests until it has its weights again.
         """
         self._require_awake()
-        sleep = Sleep(self._rotation, probe_prompt(self._model.width, self._context_length), self._limits)
+        probe = probe_prompt(self._model.width, self._context_length)
         self._is_asleep = True
         try:
-            async with self._updates.lock, sleep.lasting():
+            async with Sleep(self._rotation, self._health, self._updates.lock, probe, self._limits).lasting():
                 yield
         finally:
             self._is_asleep = False

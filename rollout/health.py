@@ -43,7 +43,14 @@ class Health:
         self._limits = limits
         self._counters = counters
         self._attempts = dict.fromkeys(rotation.engines, 0)
+        self._starting: set[Engine] = set()
         self._keepers = [asyncio.create_task(self._keep(engine)) for engine in rotation.engines]
+
+    @property
+    def is_restarting(self) -> bool:
+        """Whether an engine is starting, or is about to for the first time since its fault."""
+        due = (engine.fault and attempts < MIN_ATTEMPTS - 1 for engine, attempts in self._attempts.items())
+        return self._fleet.can_restart and bool(self._starting or any(due))
 
     async def close(self) -> None:
         for keeper in self._keepers:
@@ -54,6 +61,7 @@ class Health:
         while True:
             await self._watch(engine)
             await self._recover(engine)
+            self._attempts[engine] = 0
 
     async def _watch(self, engine: Engine) -> None:
         """Returns when the engine has left the rotation."""
@@ -99,7 +107,6 @@ class Health:
     async def _recover(self, engine: Engine) -> None:
         # One that fell behind in an update may only be slow.
         endpoint, restart = engine.endpoint, not (engine.answers or engine.in_doubt)
-        self._attempts[engine] = 0
         while engine.fault:
             try:
                 if restart and self._fleet.can_restart:
@@ -116,6 +123,8 @@ class Health:
                     engine.interrupt()
                 level = logging.WARNING if self._fleet.can_restart else logging.INFO
                 log.log(level, "Engine %s is not back yet: %s", endpoint.url, engine.last_recovery_error)
+            finally:
+                self._starting.discard(engine)
             self._attempts[engine] += 1
             self._give_up_if_hopeless()
             pause = self._limits._pause_after(self._attempts[engine])
@@ -126,6 +135,7 @@ class Health:
             if engine.fault is None:
                 return None
             engine.answers = False
+            self._starting.add(engine)
         engine.interrupt()
         self._counters.restarts += 1
         endpoint = await in_daemon_thread(lambda: self._fleet.restart(engine.index))
@@ -154,6 +164,7 @@ class Health:
         patience = self._limits.stall_timeout
         async with answer_within(patience):
             if engine.in_doubt:
+                await engine.dialect.wake()
                 await engine.dialect.resume()
             # An error is an answer: its weights may be half loaded.
             with contextlib.suppress(EngineError):

@@ -34,6 +34,7 @@ def read_run(
     if steps is not None:
         require("generate" not in map(part_split, chosen), f"{folder} was generated, and has no steps")
         chosen = [part for part in chosen if part_number(part) in steps]
+    require(chosen, f"{folder} has no {split or 'training'} trajectories" + (f" of steps {steps}" if steps else ""))
     return (group for part in chosen for group in read_trajectories(part))
 
 
@@ -59,7 +60,7 @@ async def rescore(groups: Iterable[Group], reward: Reward) -> list[Group]:
 def best_chats(groups: Iterable[Group], *, per_task: int = 1, min_reward: float | None = None) -> list[dict[str, Any]]:
     """Each task's best distinct conversations, as `{"messages": ..., "reward": ...}` and any `"tools"`.
 
-    Replies that were cut off are left out: they would teach a model to stop half-way.
+    Those whose last reply was cut off are left out: they would teach a model to stop half-way.
     """
     require(per_task >= 1, f"per_task must be at least 1, not {per_task}")
     best: dict[str, list[dict[str, Any]]] = {}

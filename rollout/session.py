@@ -75,7 +75,7 @@ class Session:
 
     @property
     def messages(self) -> list[Message]:
-        """The conversation of the latest turn that had one, with its reply, as the chat template reads it."""
+        """The conversation of the latest turn, with its reply. A turn that was given text or ids has none."""
         return list(self._messages)
 
     @property
@@ -97,6 +97,8 @@ class Session:
         self._record(prompt_ids, completion, sampling.temperature, completion)
         if isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping):
             self._note_reply(prompt, completion)
+        else:
+            self._messages, self._tools = [], ()
         return completion
 
     async def chat(

@@ -179,6 +179,8 @@ class Updates:
         async with answer_within(self._limits.stall_timeout):
             in_doubt, engine.in_doubt = engine.in_doubt, True
             try:
+                # A client that was stopped may have left it asleep.
+                await engine.dialect.wake()
                 await engine.dialect.pause()
             except RefusedError:
                 engine.in_doubt = in_doubt

@@ -27,7 +27,7 @@ from trainer_bridge.identity import run_identity
 
 # They set where and how fast the trainer runs, not what it learns.
 FREE_TRAINER_KEYS = (
-    *("model", "seed", "workers", "gpus", "cpus", "threads", "offload", "track_kl"),
+    *("model", "seed", "workers", "gpus", "cpus", "threads", "offload", "track_kl", "decay_steps"),
     *("micro_batch_tokens", "packing", "share_prefixes", "gradient_checkpointing"),
 )
 

@@ -217,8 +217,8 @@ class _Run:
         with uninterrupted("this training step"), self._timed("train"), ThreadPoolExecutor(1) as background:
             batch = collate(groups)
             saving = background.submit(self._folder.write_part, self._step, "train", self._step, groups)
-            self._unsaved = None
             with self._client.asleep() if self._schedule.take_turns else nullcontext():
+                self._unsaved = None
                 result = self._trainer.step(batch)
             saving.result()
             self._unsaved = Progress(self._step, stream.position)

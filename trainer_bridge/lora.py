@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from rollout.architecture import linear_layer_names
 from rollout.errors import InputError, require
-from rollout.model import ADAPTER_WEIGHTS
+from rollout.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from trainer_bridge.spec import TrainerSpec
 
 NAME = "default"
@@ -28,7 +30,8 @@ class Adapter:
         config = peft.LoraConfig(
             r=spec.lora_rank,
             lora_alpha=spec.lora_alpha or 2 * (spec.lora_rank or 0),
-            target_modules=list(spec.lora_targets) or "all-linear",
+            # Not peft's "all-linear", which also adapts experts, in a form that the embedded engine cannot serve.
+            target_modules=list(spec.lora_targets) or linear_layer_names(model),
             task_type="CAUSAL_LM",
         )
         # Every worker must start from the same adapter.
@@ -57,7 +60,14 @@ class Adapter:
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         require((folder / ADAPTER_WEIGHTS).is_file(), f"{folder} holds no adapter: unset lora_rank to train it")
-        return load_file(folder / ADAPTER_WEIGHTS)
+        saved, own = json.loads((folder / ADAPTER_CONFIG).read_bytes()), self._wrapper.peft_config[NAME]
+        require(
+            (saved["r"], saved["lora_alpha"]) == (own.r, own.lora_alpha),
+            f"{folder} needs lora_rank={saved['r']} and lora_alpha={saved['lora_alpha']}",
+        )
+        weights = load_file(folder / ADAPTER_WEIGHTS)
+        require(weights.keys() == self.weights().keys(), f"{folder} needs lora_targets={saved['target_modules']}")
+        return weights
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:

@@ -65,12 +65,12 @@ class Optimizer:
         states = ((name, self.adam.state.get(weight, {})) for name, weight in self._weights.items())
         return self._team.gather({f"{name}/{key}": value for name, state in states for key, value in state.items()})
 
-    def load_state(self, file: Path) -> None:
+    def load_state(self, file: Path, device: torch.device) -> None:
         states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
         with safe_open(file, "pt") as saved:
             for full_key in saved.keys():  # noqa: SIM118 - it is no mapping
                 name, _, key = full_key.rpartition("/")
                 weight, value = self._weights[name], saved.get_tensor(full_key)
-                states[weight][key] = shard_like(value, weight) if value.ndim else value.to(weight.device, copy=True)
+                states[weight][key] = (shard_like(value, weight) if value.ndim else value.clone()).to(device)
         self.adam.state.clear()
         self.adam.state.update(states)

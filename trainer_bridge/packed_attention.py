@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollout.architecture import attention_window
+from rollout.architecture import require_plain_scores
 from trainer_bridge.packing import Pack
 
 # Short rows share a block up to this many queries, which saves calls.
 BLOCK_QUERIES = 256
+# Not cuDNN's, which plans anew for every shape.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class PackedAttention:
@@ -31,7 +34,8 @@ class PackedAttention:
                 continue
             size += own
             subtree_ends[path] = size
-            if keys and self._query_counts[-1] + own <= BLOCK_QUERIES:
+            # Each block copies its prefix's keys. With as many queries, the copies stay in proportion to the pass.
+            if keys and self._query_counts[-1] + own <= max(BLOCK_QUERIES, len(path) - own):
                 keys[-1] = np.union1d(keys[-1], path)
                 self._query_counts[-1] += own
                 self._is_one_row[-1] = False
@@ -85,11 +89,13 @@ def packed_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    window: int | None,
     *,
     packed: PackedAttention,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """For transformers' attention interface."""
-    return packed.attend(query, key, value, scaling, attention_window(module, options)).transpose(1, 2), None
+    """For `register_attention`."""
+    require_plain_scores(options)
+    with sdpa_kernel(KERNELS):
+        return packed.attend(query, key, value, scaling, window).transpose(1, 2), None

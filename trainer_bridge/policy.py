@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from rollout.architecture import has_plain_attention
+from rollout.architecture import has_plain_attention, register_attention, steady_rope_length
 from rollout.errors import InputError, require
 from trainer_bridge.logprobs import chunked_logprobs
 from trainer_bridge.packed_attention import PackedAttention, packed_attention
@@ -58,6 +58,7 @@ class Policy(nn.Module):
         nn.init.zeros_(self.value_head.bias)
         self.packs = False
         self._share_prefixes = share_prefixes
+        self._rope_length = steady_rope_length(config)
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
         self._compute_dtype = torch.float32
@@ -75,6 +76,13 @@ class Policy(nn.Module):
         require(self.layers, f"{type(self.model).__name__} names no layers: unset gradient_checkpointing")
         for layer in self.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def require_fit(self, length: int) -> None:
+        require(
+            length <= (self._rope_length or length),
+            f"a row has {length} tokens. Past {self._rope_length}, this model's position encoding depends on the other "
+            f"rows of a pass, which would spoil its logprobs: set engine.max_model_len to {self._rope_length}",
+        )
 
     def forward(self, samples: Mapping[int, Sample]) -> Tensor:
         """For each sampled token, in the samples' order: its logprob, and below, the value of the state before it."""
@@ -122,7 +130,7 @@ class Policy(nn.Module):
         samples = dict(enumerate(map(Sample.whole, rows.numpy())))
         name, native = type(self.model).__name__, self.model.config._attn_implementation
         if packing and has_plain_attention(self.model):
-            AttentionInterface.register(ATTENTION, packed_attention)
+            register_attention(ATTENTION, packed_attention)
             self.model.set_attn_implementation(ATTENTION)
             self.packs = True
             # A model that keeps `packed` from its attention raises a TypeError.

@@ -45,16 +45,20 @@ class PPOTrainer:
         on_gpu = torch.cuda.is_available() and spec.gpus != 0
         self._team = Team(spec.workers, torch.device("cuda" if on_gpu else "cpu"))
         dtype = getattr(torch, spec.dtype if spec.dtype != "auto" else "bfloat16" if on_gpu else "float32")
+        self._idle_device = torch.device("cpu") if spec.offload else self._team.device
+        self._tracks_kl = bool(spec.kl_coef or spec.track_kl)
+        self._reference = None
+        # First, and offloaded at once: beside engines that are awake, there is room for only one model.
+        if self._tracks_kl and not spec.lora_rank:
+            self._reference = Policy(read_model(spec.model), dtype, spec.packing, spec.share_prefixes)
+            self._team.place(self._reference.requires_grad_(False), self._reference.layers, dtype)
+            if spec.offload:
+                self._reference.to(self._idle_device)
         self.policy = Policy(read_model(spec.model), dtype, spec.packing, spec.share_prefixes)
         self._adapter = Adapter(self.policy.model, spec) if spec.lora_rank else None
         if spec.gradient_checkpointing:
             self.policy.checkpoint_layers()
         self._team.place(self.policy, self.policy.layers, dtype)
-        self._tracks_kl = bool(spec.kl_coef or spec.track_kl)
-        self._reference = None
-        if self._tracks_kl and not self._adapter:
-            self._reference = Policy(read_model(spec.model), dtype, self.policy.packs, spec.share_prefixes)
-            self._team.place(self._reference.requires_grad_(False), self._reference.layers, dtype)
         self._objective = Objective(spec, advantage, policy_loss)
         self._optimizer = Optimizer(self.policy, spec, self._team)
         self._files = PolicyFiles(self.policy, self._adapter, load_tokenizer(spec.model), self._team)
@@ -64,6 +68,7 @@ class PPOTrainer:
     def step(self, batch: Batch) -> StepResult:
         require(bool((batch.temperatures > 0).all()), "greedy samples cannot be trained on: raise the temperature")
         batch = batch.to("cpu")
+        self.policy.require_fit(int(batch.attention_mask.sum(1).max()))
         first, *later = (self._minibatch(batch, rows) for rows in self._draw_minibatches(batch))
         others = self._minibatch(batch, sorted(set(range(len(batch))) - set(first.rows))).parts
         with self._loaded():
@@ -110,8 +115,9 @@ class PPOTrainer:
     def load_checkpoint(self, folder: Path) -> None:
         for name in (VALUE_HEAD_FILE, OPTIMIZER_FILE, STATE_FILE):
             require(Path(folder, name).is_file(), f"the checkpoint {folder} lacks {name}: restore it")
-        self._optimizer.load_state(Path(folder, OPTIMIZER_FILE))
-        self.load_weights(folder)
+        self._files.load(Path(folder))
+        self._optimizer.load_state(Path(folder, OPTIMIZER_FILE), self._idle_device)
+        self._offload()
         self._steps = json.loads(Path(folder, STATE_FILE).read_text())["steps"]
 
     def _draw_minibatches(self, batch: Batch) -> Iterator[list[int]]:
@@ -179,7 +185,7 @@ class PPOTrainer:
     def _offload(self) -> None:
         """The weights stay on the GPU: updates are checked against them while the engines are awake."""
         if self.spec.offload:
-            self._move_idle_state(torch.device("cpu"))
+            self._move_idle_state(self._idle_device)
             torch.cuda.empty_cache()
 
     def _move_idle_state(self, device: torch.device) -> None:

@@ -168,6 +168,11 @@ async def _answer_once(session: Session, task: Task) -> None:
 
 def _sampling_of(arguments: Any) -> Sampling:
     require(arguments.repetition_penalty == 1, "a repetition penalty would bias the logprobs: leave it at 1")
+    require(not arguments.generation_kwargs, "generation_kwargs do not reach these engines: set them in your agent")
+    require(
+        not arguments.chat_template_kwargs,
+        "chat_template_kwargs do not reach these engines: give the client a chat_template that sets them",
+    )
     require(arguments.max_completion_length, "set max_completion_length, which limits each of the model's turns")
     return Sampling(
         max_tokens=arguments.max_completion_length,

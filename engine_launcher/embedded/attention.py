@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollout.architecture import attention_window
+from rollout.architecture import require_plain_scores
 
 # For each layer, keys and values of shape [heads, tokens, head size].
 PromptCache = dict[int, tuple[Tensor, Tensor]]
@@ -27,13 +27,13 @@ def cached_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    window: int | None,
     *,
     attender: Attender,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    window = attention_window(module, options)
+    require_plain_scores(options)
     return attender.attend(module.layer_idx, query, key, value, scaling, window).transpose(1, 2), None
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from engine_launcher.embedded.adapter import Adapter
 from engine_launcher.embedded.attention import Attender, BatchCache, PromptCache, PromptPass, cached_attention
 from engine_launcher.embedded.cpu_linear import pack_linear_layers
-from rollout.architecture import has_plain_attention
+from rollout.architecture import has_plain_attention, register_attention, steady_rope_length
 from rollout.errors import EngineError, InputError, require
 from rollout.token_arrays import shared_length
 
@@ -35,7 +35,7 @@ class ComputedPrompt:
 
 class Runner:
     def __init__(self, model: str, dtype: torch.dtype, device: torch.device, cache_tokens: int) -> None:
-        AttentionInterface.register(ATTENTION, cached_attention)
+        register_attention(ATTENTION, cached_attention)
         self.device = device
         self.batch = BatchCache()
         self.computed_prompt_tokens = 0
@@ -51,7 +51,7 @@ class Runner:
         self._install(loaded)
         config = self._model.config.get_text_config()
         self.width: int = config.vocab_size
-        self.context_length = _context_length(config)
+        self.context_length = steady_rope_length(config) or int(config.max_position_embeddings)
         end_ids = self._model.generation_config.eos_token_id
         self.end_ids = frozenset(end_ids if isinstance(end_ids, list) else [end_ids]) - {None}
         # A model that cannot run here should fail now, not at its first request.
@@ -197,11 +197,3 @@ class Runner:
 
 def _shapes(model: Any) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in model.state_dict().items()}
-
-
-def _context_length(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    # Past this length, LongRoPE switches its frequencies for a whole batch at once.
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)

@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, Replica
-from engine_launcher.skeleton import linear_layer_names
+from engine_launcher.skeleton import skeleton_of
+from rollout.architecture import linear_layer_names
 
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
 PLUGIN_NAME = "rollout"
@@ -66,7 +67,7 @@ def command(replica: Replica, port: int) -> Command:
         arguments += ["--enforce-eager", "--no-enable-chunked-prefill"]
         if spec.lora_rank:
             # It also dies when it scores in a batch, if its output head is open to adapters.
-            arguments += ["--lora-target-modules", *linear_layer_names(replica.weights)]
+            arguments += ["--lora-target-modules", *linear_layer_names(skeleton_of(replica.weights))]
         environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         environment["VLLM_CPU_KVCACHE_SPACE"] = replica.environment.get("VLLM_CPU_KVCACHE_SPACE", "2")
     return Command(arguments, environment)

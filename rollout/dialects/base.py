@@ -94,8 +94,8 @@ class Dialect(ABC):
         raise RefusedError(f"{type(self).__name__} cannot sleep: give the trainer its own GPUs, or use vLLM")
 
     async def wake(self) -> None:
-        """Ends a sleep, and any pause."""
-        await self.resume()
+        """Takes the GPU back, if it is asleep."""
+        return
 
     async def resume(self) -> None:
         raise self._cannot_update()

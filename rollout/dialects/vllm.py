@@ -30,6 +30,10 @@ class _WeightInfo(msgspec.Struct):
     weight_version: str | None = None
 
 
+class _SleepState(msgspec.Struct):
+    is_sleeping: bool
+
+
 class _Offer(msgspec.Struct):
     protocol: int
     encodings: list[str] = []
@@ -121,7 +125,9 @@ class VllmDialect(Dialect):
         await self._link.post("/sleep?level=1&mode=abort")
 
     async def wake(self) -> None:
-        await self._link.post("/wake_up")
+        state = await self._link.get("/is_sleeping", _SleepState)
+        if state and state.is_sleeping:
+            await self._link.post("/wake_up")
 
     async def _unload_adapter(self) -> None:
         # Asked anew, because an earlier update may have been cut off half-way.

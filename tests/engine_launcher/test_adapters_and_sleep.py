@@ -16,7 +16,9 @@ from engine_launcher.embedded.runner import Runner
 from engine_launcher.staging import Staging
 from rollout import BlockingClient, Client, Limits, RolloutError, Sampling, single_turn
 from rollout.dialects.vllm import VllmDialect
-from tests.support.servers import engine_settings
+from rollout.errors import EngineError
+from tests.support.gradients import uneven_batch
+from tests.support.servers import engine_settings, listening_on
 from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
 
 SAMPLING = Sampling(max_tokens=8, ignore_eos=True)
@@ -104,6 +106,32 @@ async def test_an_engine_that_wakes_with_its_first_weights_serves_nothing_from_t
     assert gap(await waiting, other_model) < 1e-3 and client.counters.engine_faults == 1
 
 
+@pytest.mark.parametrize("method", ["sleep", "wake"])
+async def test_an_engine_whose_answer_is_lost_is_woken_without_a_restart(client, tiny_model, monkeypatch, method):
+    original, faults = getattr(VllmDialect, method), [EngineError("lost")]
+
+    async def failing_once(self):
+        if method == "sleep" or not faults:
+            await original(self)
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(VllmDialect, method, failing_once)
+    async with client.asleep():
+        assert await client._engines[0]._link.get("/is_sleeping", dict) == {"is_sleeping": True}
+    assert gap(await client.generate(PROMPT, SAMPLING), tiny_model) < 1e-3
+    assert (client.counters.engine_faults, client.counters.restarts) == (1, 0)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("engines", ["embedded"], indirect=True)
+async def test_an_engine_that_died_is_restarted_and_asleep_before_the_trainer_has_its_turn(client, engines):
+    listening_on(int(engines.endpoints()[0].url.rpartition(":")[2])).kill()
+    async with client.asleep():
+        assert client.counters.restarts == 1
+        assert await client._engines[0]._link.get("/is_sleeping", dict) == {"is_sleeping": True}
+
+
 def test_a_steps_weights_are_written_once_and_to_shared_memory(engines, tiny_model, tmp_path, monkeypatch):
     trainer, exports, links = PPOTrainer(TrainerSpec(model=tiny_model, dtype="float32")), [], []
     save_weights = trainer.save_weights
@@ -133,6 +161,17 @@ def test_weights_go_to_disk_where_shared_memory_is_too_small(tiny_model, tmp_pat
         assert path_on("node").is_relative_to(disk)
 
 
+def test_the_default_adapter_of_a_model_with_experts_can_be_served(tmp_path):
+    model = build_model(tmp_path / "moe", model_type="qwen3_moe", num_experts=4, num_experts_per_tok=2)
+    trainer = PPOTrainer(TrainerSpec(model=model, dtype="float32", lora_rank=4, learning_rate=0.01))
+    trainer.step(uneven_batch())
+    trainer.save_weights(tmp_path / "adapter")
+    runner = Runner(model, torch.float32, torch.device("cpu"), 100)
+    runner.load_adapter(tmp_path / "adapter")
+    assert next(runner.score([5, 6, 7], 0))[0].tolist() == pytest.approx(trainer.logprobs([5, 6, 7]), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_the_embedded_engine_applies_plain_adapters_and_refuses_others(tmp_path, model_type):
     model = build_model(tmp_path / "model", model_type=model_type)

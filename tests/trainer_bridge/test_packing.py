@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from engine_launcher.conformance.models import build_model
+from rollout import RolloutError
 from tests.support.gradients import (
     directions_of,
     gradients_of,
@@ -17,6 +19,7 @@ from tests.support.gradients import (
 )
 from tests.support.trajectories import long_tailed_groups
 from trainer_bridge import PPOTrainer
+from trainer_bridge.packed_attention import PackedAttention
 from trainer_bridge.packing import in_rounds, pack, positions_spent, split_packed, split_padded
 
 PLAIN = {"packing": False, "micro_batch_tokens": 10**6}
@@ -59,6 +62,8 @@ def test_that_comparison_catches_a_loss_that_is_averaged_in_each_pass(tiny_model
         ({"model_type": "mistral", "sliding_window": 7}, True),
         ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}, True),
         ({"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, True),
+        ({"model_type": "llama", "sliding_window": 7}, True),
+        ({"model_type": "phimoe", "sliding_window": 7, "num_local_experts": 2}, True),
         ({"model_type": "gemma2"}, False),
         ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, False),
     ],
@@ -70,6 +75,19 @@ def test_a_model_is_packed_only_where_that_changes_nothing(tmp_path, architectur
     expected, _ = gradients_of(PPOTrainer(unclipped(model, **PLAIN)), batch)
     assert trainer.policy.packs == packs
     assert relative_error(gradients_of(trainer, batch)[0], expected) < 1e-4
+
+
+def test_a_row_that_would_change_the_position_encoding_of_others_is_refused(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    trainer = PPOTrainer(unclipped(build_model(tmp_path, rope_parameters=rope, max_position_embeddings=64)))
+    with pytest.raises(RolloutError, match="max_model_len to 64"):
+        trainer.step(uneven_batch())
+
+
+def test_a_long_shared_prompt_is_not_copied_for_every_reply():
+    rows = {row: np.array([7] * 2000 + [row] * 130) for row in range(16)}
+    packed = pack(rows, share=True)
+    assert len(PackedAttention(packed, torch.device("cpu"))._keys) < 2 * len(packed.token_ids)
 
 
 def test_later_minibatches_and_epochs_do_not_depend_on_the_layout(tiny_model):

@@ -176,6 +176,30 @@ def test_own_advantages_and_losses_replace_the_built_in_ones(tiny_model):
         PPOTrainer(spec, policy_loss=lambda tokens: tokens.logprobs.mean()).step(batch)
 
 
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"lora_rank": 4, "lora_alpha": 5}, "needs lora_rank=4 and lora_alpha=8"),
+        ({"lora_rank": 4, "lora_targets": ("q_proj",)}, "needs lora_targets"),
+        ({}, "holds another model"),
+    ],
+)
+def test_an_adapters_checkpoint_fits_only_its_own_settings(tiny_model, tmp_path, other, message):
+    new_trainer(tiny_model, lora_rank=4).save_checkpoint(tmp_path)
+    with pytest.raises(RolloutError, match=message):
+        new_trainer(tiny_model, **other).load_checkpoint(tmp_path)
+
+
+def test_a_checkpoints_optimizer_goes_straight_to_where_it_is_offloaded(tiny_model, tmp_path, monkeypatch):
+    trainer = new_trainer(tiny_model, offload=True)
+    trainer.step(collate(random_groups()))
+    trainer.save_checkpoint(tmp_path)
+    trainer._idle_device = torch.device("meta")
+    monkeypatch.setattr(trainer, "_offload", lambda: None)
+    trainer.load_checkpoint(tmp_path)
+    assert {own.device.type for state in trainer._optimizer.adam.state.values() for own in state.values()} == {"meta"}
+
+
 def test_bfloat16_computes_near_float32_and_keeps_steps_that_it_could_not_store(tiny_model):
     batch, trainer = collate(random_groups()), new_trainer(tiny_model, dtype="bfloat16", learning_rate=1e-6)
     gap = (trainer.step(batch).logprobs - new_trainer(tiny_model).step(batch).logprobs)[batch.loss_mask].abs().mean()
