@@ -88,7 +88,7 @@ def main():
     # One step more than is timed, because the last one also writes a checkpoint.
     fixed = ["steps=9", "trainer.algorithm=grpo", "trainer.dtype=float32", "trainer.gpus=0", "engine.gpus=0"]
     config = load_config("quickstart", [*fixed, *parser.parse_args().overrides])
-    tasks, turns, ours, theirs = config.play().load_tasks(config.tasks.train), TakesTurns(), [], []
+    tasks, turns, ours, theirs = config.task_reader().read(config.tasks.train), TakesTurns(), [], []
     started = 0.0
 
     def on_step(metrics):

@@ -27,6 +27,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     Attributes:
         model: A Hugging Face folder or hub name.
         kind: "vllm", "sglang", "embedded", or "auto": vLLM where it is installed and a GPU is present.
+        replicas: How many engines to launch.
         gpus: For each replica: a share of one GPU, or several for tensor parallelism. By default one, or an
             even share if there are more replicas than GPUs.
         cpus: What each replica reserves in Ray.

@@ -74,9 +74,9 @@ def tool_loop(
                 # Not as a tool's result, which some templates accept only after a call.
                 messages.append({"role": "user", "content": f"Error: the tool call is malformed: {reply.fault}"})
             for call in calls:
-                messages.append(
-                    {"role": "tool", "tool_call_id": call["id"], "content": await run_tool(own_tools, call)}
-                )
+                with session._timed("tools"):
+                    result = await run_tool(own_tools, call)
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
     async def agent(session: Session, task: Task) -> Score | None:
         messages = task_messages(find_prompt(task, prompt_field), system)

@@ -113,6 +113,7 @@ class GroupRunner:
             session.stop_reason,
             session.messages,
             session._tools,
+            session._time_spent(),
         )
 
     async def _play(self, session: Session, task: Task) -> Score | None:

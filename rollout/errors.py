@@ -1,7 +1,10 @@
 """Every error that this project raises on purpose."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class RolloutError(Exception):
@@ -66,6 +69,22 @@ class StorageError(RolloutError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def last_line(traceback: str) -> str:
+    """For a terminal. An error may quote a model, whose control characters must not act there."""
+    return printable(traceback.strip().rpartition("\n")[2])
+
+
+def failure_cause(traceback: str) -> str:
+    """The last exception's type and first line, without the numbers that would tell like failures apart."""
+    raised = re.findall(r"^[ +|]+.*\n([A-Za-z_][\w.]*(?::.*)?)$", traceback, re.MULTILINE)
+    kind, colon, message = (raised[-1] if raised else last_line(traceback)).partition(":")
+    return printable(kind.rpartition(".")[2] + colon + re.sub(r"\d+(?:\.\d+)*", "N", message))[:120]
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import OrderedDict, deque
 
-from rollout.errors import RolloutError, require
+from rollout.errors import RolloutError, last_line, require
 from rollout.records import Group
 
 # In fewer episodes, a short run of bad luck would stop a run.
@@ -62,7 +62,7 @@ class FailureBudget:
             self._last_error = error
             if time.monotonic() - self._warned_at >= SECONDS_BETWEEN_WARNINGS:
                 self._warned_at = time.monotonic()
-                log.warning("An episode failed: %s", error.strip().splitlines()[-1])
+                log.warning("An episode failed: %s", last_line(error))
 
     def _error(self) -> RolloutError:
         return RolloutError(

@@ -143,7 +143,7 @@ class Trajectory:
     """One episode. A failed one has its traceback in `error`, no reward, and the rows that it got to.
 
     `reward` includes those of its turns. `messages` is the conversation of its last turn, and `tools` has the
-    schemas that the model saw there.
+    schemas that the model saw there. `seconds` says where its time went, and is not saved.
     """
 
     group_id: str
@@ -158,6 +158,7 @@ class Trajectory:
     stop_reason: str | None = None
     messages: Sequence[Mapping[str, Any]] = ()
     tools: Sequence[Mapping[str, Any]] = ()
+    seconds: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def status(self) -> Literal["ok", "failed"]:

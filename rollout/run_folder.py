@@ -22,6 +22,7 @@ from rollout.storage import PARTIAL, delete, discard, require_lasting, staged, w
 FORMAT = 1
 RESULTS = ("metrics.jsonl", "trajectories", "checkpoints")
 SPLITS = ("train", "eval", "dropped", "generate")
+TOKENIZER_FILE = "tokenizer.json"
 EXPORT_PREFIX = ".weights-"
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,12 @@ class RunFolder:
         with staged(self.path / "config.toml") as partial:
             partial.write_text(tomli_w.dumps({"format": FORMAT, **_without_none(self._config)}), encoding="utf-8")
 
+    def write_tokenizer(self, tokenizer: Any) -> None:
+        """So that the run's tokens can be read where its model is not at hand."""
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            with staged(self.path / TOKENIZER_FILE) as partial:
+                partial.write_text(backend.to_str(), encoding="utf-8")
+
     def read_metrics(self) -> list[dict[str, Any]]:
         lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
         try:
@@ -98,14 +105,20 @@ class RunFolder:
         return saved_parts(self.path)
 
     def write_part(
-        self, number: int, split: str, step: int, groups: Iterable[Group], reason: str | None = None
+        self,
+        number: int,
+        split: str,
+        step: int,
+        groups: Iterable[Group],
+        reason: str | None = None,
+        task_set: str | None = None,
     ) -> None:
         """Writes or replaces a part. In training, `number` is the step. `reason` is why groups were dropped."""
         from rollout.trajectory_files import write_trajectories
 
-        name = "-".join(filter(None, [f"{number:06d}", split, reason]))
+        name = "-".join(filter(None, [f"{number:06d}", split, reason, task_set]))
         with staged(self.trajectories / f"{name}.parquet") as partial:
-            write_trajectories(partial, groups, step, split, reason)
+            write_trajectories(partial, groups, step, split, reason, task_set)
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -154,6 +167,8 @@ class RunFolder:
             # A run that failed before its first result may be replaced by any other.
             if config.exists() and not _is_run_config(config):
                 taken.append(config.name)
+            if (self.path / TOKENIZER_FILE).exists() and not record.exists():
+                taken.append(TOKENIZER_FILE)
             require(not taken, f"{self.path} already holds {', '.join(taken)}: choose another output folder")
             with staged(record) as partial:
                 partial.write_text(json.dumps({"format": FORMAT, "settings": identity}, indent=1) + "\n")

@@ -13,6 +13,17 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     `top_k`, `top_p` and `min_p` make an engine renormalise its logprobs over the surviving tokens, which
     biases a trainer that normalises over all of them. Temperature 0 is greedy and has unscaled logprobs.
+
+    Attributes:
+        max_tokens: The longest reply, for each turn.
+        temperature: 0 is greedy, and otherwise from 0.01 to 2.
+        top_k: Keeps only this many of the likeliest tokens. 0 keeps all.
+        top_p: Keeps only the likeliest tokens that have this much probability together.
+        min_p: Keeps only tokens with this share of the likeliest one's probability.
+        stop: Strings that end a reply.
+        stop_token_ids: Tokens that end a reply.
+        ignore_eos: Goes on past the model's end token.
+        seed: Repeats a request's sample. In an episode, it is mixed into the run's seed.
     """
 
     max_tokens: int = 256

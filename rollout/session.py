@@ -1,8 +1,10 @@
 """What an agent holds during one episode. It records every token that the agent samples."""
 
+import contextlib
 import dataclasses
+import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -62,6 +64,8 @@ class Session:
         self._exchanges: list[Exchange] = []
         self._messages: list[Message] = []
         self._tools: Sequence[Mapping[str, Any]] = ()
+        self._started = time.monotonic()
+        self._seconds = dict.fromkeys(("queue", "engine", "tools", "reward"), 0.0)
         self._key: str | None = None
         self._ended = False
         # An engine's failure that the agent may have swallowed. Its low reward would not be the model's doing.
@@ -128,7 +132,8 @@ class Session:
         if waits := isinstance(reward, PerGroup):
             self._lane.start_waiting()
         try:
-            score = await self._group.call(reward, task, completion, self._sample)
+            with self._timed("reward"):
+                score = await self._group.call(reward, task, completion, self._sample)
         finally:
             if waits:
                 self._lane.stop_waiting()
@@ -169,14 +174,20 @@ class Session:
         return msgspec.structs.replace(sampling, seed=seed)
 
     async def _sample_from(self, prompt_ids: TokenIds, sampling: Sampling) -> Completion:
+        queued = self._lane.seconds_queued
         try:
-            completion = await self._client._generate(prompt_ids, sampling, self._lane)
+            with self._timed("engine"):
+                completion = await self._client._generate(prompt_ids, sampling, self._lane)
         except ContextFullError:
             self.stop_reason = "context"
             raise
         except (EngineError, RefusedError):
             self._hidden_failure = traceback.format_exc()
             raise
+        finally:
+            queued = self._lane.seconds_queued - queued
+            self._seconds["queue"] += queued
+            self._seconds["engine"] -= queued
         self._was_abandoned = False
         if self.stop_reason == "context":
             self.stop_reason = None
@@ -192,6 +203,18 @@ class Session:
             self._rows.append(Row.from_turn(prompt_ids, completion, temperature, len(self._turns)))
         self._turns.append(_Turn(index, len(self._rows[index].turn_ends) - 1, result))
         return index
+
+    @contextlib.contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.monotonic() - start
+
+    def _time_spent(self) -> dict[str, float]:
+        """The rest is the agent's own. Turns that run at once each count in full."""
+        return self._seconds | {"agent": max(0, time.monotonic() - self._started - sum(self._seconds.values()))}
 
     def _note_reply(self, messages: Sequence[Any], completion: Completion) -> None:
         self._messages = [*map(dict, messages), {"role": "assistant", "content": completion.text}]

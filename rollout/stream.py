@@ -51,9 +51,13 @@ class _Place:
 class Stream:
     """An async iterator of steps, each a list of `groups_per_step` groups. The last step may have fewer.
 
+    Load weights, one version higher, before asking for the next step.
+
     Args:
-        max_staleness: No delivered token is more versions older than the client's. With 0, generation and
-            training take turns. Load weights, one version higher, before asking for the next step.
+        group_size: Episodes for each task.
+        groups_per_step: Tasks in a step.
+        max_staleness: No delivered token is more versions older than the client's. With 0, generation
+            waits for training.
         epochs: Each task is played once per epoch. None goes on for ever.
         steps: Ends the stream once this many have been delivered, those before `start` included.
         drop_equal_rewards: Replaces groups whose rewards are all equal, since they teach nothing.

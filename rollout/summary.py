@@ -1,5 +1,6 @@
 """Figures about a set of episodes."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -26,6 +27,8 @@ class Summary:
             tokens = sum(row.sampled_tokens for row in trajectory.rows)
             self.episodes += 1
             self.tokens += tokens
+            for phase, seconds in trajectory.seconds.items():
+                self._observe(f"episode_seconds/{phase}", seconds)
             if trajectory.stop_reason:
                 self._stops[trajectory.stop_reason] += 1
             if trajectory.error is not None:
@@ -58,3 +61,9 @@ class Summary:
     def _observe(self, name: str, value: float) -> None:
         self._sums[name] += value
         self._counts[name] += 1
+
+
+def pass_at_k(outcomes: Iterable[tuple[int, int]], k: int) -> float | None:
+    """The chance that one of k samples passes, from each task's counts of scored and of passing samples."""
+    chances = [1 - math.comb(count - passed, k) / math.comb(count, k) for count, passed in outcomes if count >= k]
+    return sum(chances) / len(chances) if chances else None

@@ -18,6 +18,7 @@ SCHEMA = pa.schema(
         ("step", pa.int64()),
         ("split", pa.string()),
         ("drop_reason", pa.string()),
+        ("task_set", pa.string()),
         ("epoch", pa.int64()),
         ("group_id", pa.string()),
         ("sample", pa.int32()),
@@ -48,13 +49,16 @@ SCHEMA = pa.schema(
 )
 
 
-def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: str, drop_reason: str | None) -> None:
+def write_trajectories(
+    path: Path, groups: Iterable[Group], step: int, split: str, drop_reason: str | None, task_set: str | None = None
+) -> None:
     """Writes one part. An episode that failed before its first turn gets a record with empty lists."""
     records: list[dict[str, Any]] = []
     rows: list[Row | None] = []
+    part = {"step": step, "split": split, "drop_reason": drop_reason, "task_set": task_set}
     for group in groups:
         for trajectory in group:
-            episode = {"step": step, "split": split, "drop_reason": drop_reason, **_episode_fields(trajectory)}
+            episode = part | _episode_fields(trajectory)
             own_rows: Sequence[Row | None] = trajectory.rows or [None]
             for index, row in enumerate(own_rows):
                 records.append({**episode, "row": index, **(_row_fields(row) if row else {})})

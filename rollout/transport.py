@@ -37,27 +37,37 @@ ABSENT_STATUSES = frozenset({403, 404, 405})
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The client's pool, deadlines and retries. Times are in seconds."""
+    """The client's pool, deadlines and retries. Times are in seconds.
+
+    Attributes:
+        requests_per_engine: Requests in flight on one engine. More wait in the client.
+        keepalive: How long an idle socket is kept: less than the 5 s after which engines close it.
+        connect_timeout: For opening a connection.
+        request_timeout: For one try, from when it leaves the client's queue.
+        control_timeout: For a pause, a weight update or another control call.
+        stall_timeout: How long an engine with requests may make no progress before it counts as frozen.
+        outage_timeout: How long requests wait while no engine is fit. Restarts are waited for in any case.
+        retries: Further tries of a request that gained no token.
+        backoff: The wait before the first retry. It doubles with each.
+        score_tokens: Tokens that one engine is asked to score at once.
+        reply_bytes: The largest reply, or line of a flushed one, that is read.
+    """
 
     requests_per_engine: int = 256
-    # Below the 5 s after which the engines close an idle socket.
     keepalive: float = 3.0
     connect_timeout: float = 30.0
-    # For one try, from when it leaves the client's queue.
     request_timeout: float = 3600.0
     control_timeout: float = 600.0
-    # How long an engine with requests may make no progress before it counts as frozen.
     stall_timeout: float = 120.0
-    # How long requests wait while no engine is fit to serve. Restarts under way are waited for in any case.
     outage_timeout: float = 60.0
     retries: int = 4
     backoff: float = 0.5
-    # Tokens that one engine is asked to score at once.
     score_tokens: int = 16384
+    reply_bytes: int = 256 * 2**20
 
     def __post_init__(self) -> None:
         timeouts = ("connect_timeout", "request_timeout", "control_timeout", "stall_timeout")
-        for name in ("requests_per_engine", "score_tokens", *timeouts):
+        for name in ("requests_per_engine", "score_tokens", "reply_bytes", *timeouts):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
         for name in ("keepalive", "outage_timeout", "retries", "backoff"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
@@ -78,6 +88,7 @@ class Pools:
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=LARGE_BODY_BYTES // 4,
         )
+        self.reply_bytes = limits.reply_bytes
         self._large_reads = asyncio.Semaphore(LARGE_READS)
         # Control calls are not retried, so they never risk a socket that the server has closed.
         self.control = aiohttp.ClientSession(
@@ -89,7 +100,7 @@ class Pools:
     async def read_large(self, response: aiohttp.ClientResponse) -> bytes:
         """Large bodies take turns, and wait in the network. Read all at once, they would take gigabytes."""
         async with self._large_reads:
-            reading = asyncio.ensure_future(response.read())
+            reading = asyncio.ensure_future(_read_whole(response, self.reply_bytes))
             try:
                 # A slow sender loses its turn, and is read without one.
                 await asyncio.wait([reading], timeout=LARGE_READ_SECONDS)
@@ -114,18 +125,19 @@ class Link:
 
     async def generate(self, route: str, body: bytes, receive: Receiver) -> None:
         """Posts `body`, and gives `receive` the reply: whole, or line by line if it is flushed."""
+        limit = self._pools.reply_bytes
         try:
             async with self._pools.generation.post(
                 _parsed_url(self.url + route), data=body, headers=self._headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
-                    raise _status_error(route, response.status, await response.read())
+                    raise _status_error(route, response.status, await _read_whole(response, limit))
                 if response.headers.get("Content-Type", "").startswith("application/x-ndjson"):
-                    await _read_lines(response.content, receive)
+                    await _read_lines(response.content, receive, limit)
                 elif (response.content_length or 0) > LARGE_BODY_BYTES:
                     receive(await self._pools.read_large(response), True)
                 else:
-                    receive(await response.read(), True)
+                    receive(await _read_whole(response, limit), True)
         except (aiohttp.ClientError, OSError) as error:
             raise _transport_error(route, error) from error
 
@@ -172,7 +184,7 @@ class Link:
             async with self._pools.control.request(
                 method, self.url + route, data=data, headers=headers, allow_redirects=False
             ) as response:
-                return response.status, await response.read()
+                return response.status, await _read_whole(response, self._pools.reply_bytes)
         except (aiohttp.ClientError, OSError) as error:
             raise _transport_error(route, error) from error
 
@@ -195,7 +207,22 @@ def _headers(key: str | None) -> dict[str, str]:
     return {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
 
 
-async def _read_lines(content: aiohttp.StreamReader, receive: Receiver) -> None:
+async def _read_whole(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    # Counted as it comes, because a chunked or compressed body does not tell its size.
+    _require_within(response.content_length or 0, limit)
+    parts, size = [], 0
+    while data := await response.content.readany():
+        parts.append(data)
+        _require_within(size := size + len(data), limit)
+    return b"".join(parts)
+
+
+def _require_within(size: int, limit: int) -> None:
+    if size > limit:
+        raise RefusedError(f"a reply is over {limit:,} bytes: check the URL, or raise Limits.reply_bytes")
+
+
+async def _read_lines(content: aiohttp.StreamReader, receive: Receiver, limit: int) -> None:
     # aiohttp's own line reader caps the length of a line.
     unfinished = bytearray()
     while data := await content.readany():
@@ -208,6 +235,7 @@ async def _read_lines(content: aiohttp.StreamReader, receive: Receiver) -> None:
                 receive(line, False)
             start = end
         unfinished += data[start:]
+        _require_within(len(unfinished), limit)
     if unfinished.strip():
         receive(bytes(unfinished), False)
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
+from msgspec.structs import FieldInfo
 
 from rollout.errors import InputError, require, suggest
 from rollout.model import is_jinja
 from rollout.run_folder import FORMAT
-from rollout.task_files import read_text
+from rollout.task_files import is_dataset_name, read_text
 from rollout_cli.config import Config
 from rollout_cli.inputs import with_file
 
@@ -25,32 +26,49 @@ SHARED_KEYS = {
     "engine.sleeps": "take_turns",
     "trainer.offload": "take_turns",
 }
-PATH_KEYS = ("tasks.train", "tasks.eval")
+TASK_KEYS = ("tasks.train", "tasks.eval", "eval_sets")
 FUNCTION_KEYS = ("reward", "agent", "advantage", "policy_loss")
 COMMAND_LINE = "command line"
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+def read_values(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Paths in the file are relative to it, and those in `overrides` to the working directory."""
     path = _find(name)
     values = _read(path)
     origins = dict.fromkeys(values, str(path))
     _anchor_paths(values, path.parent)
-    changes = dict(map(_parse_override, overrides))
+    changes: dict[str, Any] = {}
+    for key, value in map(_parse_override, overrides):
+        if key.startswith("eval_sets."):
+            changes.setdefault("eval_sets", {})[key.removeprefix("eval_sets.")] = value
+        else:
+            changes[key] = value
     _anchor_paths(changes, Path())
     if "tasks.eval" in changes:
         values.pop("tasks.held_out", None)
     if "agent" in changes:
         for key in ("reward", "reward_timeout", "tasks.prompt_field", "tasks.system"):
             values.pop(key, None)
+    if (
+        isinstance(values.get("eval_sets"), dict)
+        and isinstance(changes.get("eval_sets"), dict)
+        and changes["eval_sets"]
+    ):
+        changes["eval_sets"] = values["eval_sets"] | changes["eval_sets"]
     values |= changes
     origins |= dict.fromkeys(changes, COMMAND_LINE)
 
     for key, value in values.items():
         _check(key, value, origins[key])
+    return values
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    path, values = _find(name), read_values(name, overrides)
     for key in ("model", "steps", "tasks.train"):
         require(key in values, f"{path}: the key {key!r} is missing")
     values |= {key: values[shared] for key, shared in SHARED_KEYS.items() if shared in values}
+    values = {f"eval_{key}": value for key, value in values.items() if key.startswith("sampling.")} | values
     if values.get("trainer.decay", "none") != "none":
         values.setdefault("trainer.decay_steps", values["steps"])
     try:
@@ -58,7 +76,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     except msgspec.ValidationError as error:
         message, _, place = str(error).partition(" - at `$.")
         section = f"{place.rstrip('`')}: " if place else ""
-        raise InputError(f"{path}{' with its overrides' if changes else ''}: {section}{message}") from None
+        raise InputError(f"{path}{' with its overrides' if overrides else ''}: {section}{message}") from None
 
 
 def config_as_saved(config: Config) -> dict[str, Any]:
@@ -66,15 +84,16 @@ def config_as_saved(config: Config) -> dict[str, Any]:
     return _nest({k: v for k, v in _flatten(msgspec.to_builtins(config)) if k not in SHARED_KEYS})
 
 
-def _key_types(struct: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _fields(struct: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, tuple[type, FieldInfo]]]:
     for field in msgspec.structs.fields(struct):
         if isinstance(field.type, type) and issubclass(field.type, msgspec.Struct):
-            yield from _key_types(field.type, f"{prefix}{field.name}.")
+            yield from _fields(field.type, f"{prefix}{field.name}.")
         elif prefix + field.name not in SHARED_KEYS:
-            yield prefix + field.name, field.type
+            yield prefix + field.name, (struct, field)
 
 
-KEY_TYPES = dict(_key_types(Config))
+# Every key, with the class that has its field.
+FIELDS = dict(_fields(Config))
 
 
 def _find(name: str) -> Path:
@@ -99,8 +118,8 @@ def _read(path: Path) -> dict[str, Any]:
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     require(equals, f"{COMMAND_LINE}: {override!r} is not key=value, like steps=20")
-    key_type = KEY_TYPES.get(key)
-    takes_text = key_type is str or (type(None) in get_args(key_type) and str in get_args(key_type))
+    key_type = FIELDS[key][1].type if key in FIELDS else None
+    takes_text = str in (key_type, *get_args(key_type)) and not (key in TASK_KEYS and text.startswith("["))
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
@@ -111,12 +130,12 @@ def _parse_override(override: str) -> tuple[str, Any]:
 def _check(key: str, value: Any, origin: str) -> None:
     if key in SHARED_KEYS:
         raise InputError(f"{origin}: unknown key {key!r}. Set {SHARED_KEYS[key]!r} instead.")
-    if key not in KEY_TYPES:
+    if key not in FIELDS:
         # A key in the wrong section is nearer than any spelling.
-        namesakes = [known for known in KEY_TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        raise InputError(f"{origin}: unknown key {key!r}. {suggest(key, namesakes or KEY_TYPES)}")
+        namesakes = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+        raise InputError(f"{origin}: unknown key {key!r}. {suggest(key, namesakes or FIELDS)}")
     try:
-        msgspec.convert(value, KEY_TYPES[key])
+        msgspec.convert(value, FIELDS[key][1].type)
     except msgspec.ValidationError as error:
         raise InputError(f"{origin}: {key} cannot be {value!r}: {error}") from None
 
@@ -125,12 +144,21 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     def anchored(path: str) -> Path:
         return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111 - pathlib raises for unknown users
 
+    def anchored_tasks(source: Any) -> Any:
+        if isinstance(source, dict):
+            return {name: anchored_tasks(own) for name, own in source.items()}
+        if isinstance(source, list):
+            return list(map(anchored_tasks, source))
+        return str(anchored(source)) if source and isinstance(source, str) and not is_dataset_name(source) else source
+
     for key, value in values.items():
+        if key in TASK_KEYS:
+            values[key] = anchored_tasks(value)
         if not isinstance(value, str) or not value:
             continue
         is_local_model = key == "model" and anchored(value).is_dir()
         is_template_file = key == "client.chat_template" and not is_jinja(value)
-        if key in PATH_KEYS or is_local_model or is_template_file or (key == "engine.python" and "/" in value):
+        if is_local_model or is_template_file or (key == "engine.python" and "/" in value):
             values[key] = str(anchored(value))
         elif key in FUNCTION_KEYS:
             values[key] = with_file(value, anchored)
@@ -138,7 +166,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix + key not in FIELDS:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value

@@ -1,5 +1,6 @@
 """What the commands print."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,4 +39,7 @@ def step_line(metrics: Mapping[str, Any]) -> str:
     parts.append(f"{sum(value for name, value in metrics.items() if name.startswith('seconds/')):.1f} s")
     if metrics.get("eval_reward") is not None:
         parts.append(f"held-out reward {metrics['eval_reward']:.3f}")
+    for name, value in metrics.items():
+        if (match := re.fullmatch(r"eval/([\w-]+)/reward", name)) and value is not None:
+            parts.append(f"{match[1]} {value:.3f}")
     return "  ".join(parts)

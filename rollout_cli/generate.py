@@ -12,10 +12,10 @@ from rollout.errors import RolloutError
 from rollout.failure_budget import FailureBudget
 from rollout.records import Group
 from rollout.run_folder import RunFolder, part_number
-from rollout.summary import Summary
 from rollout.threads import off_loop
 from rollout.trajectory_files import read_trajectories
 from rollout_cli.display import console, progress_bar, routes_text
+from rollout_cli.report import Report
 
 # With the time that a write takes, at least every 5 seconds.
 SAVE_SECONDS = 4.0
@@ -25,9 +25,9 @@ MAX_FAILED_SHARE = 0.5
 class Job:
     """Plays the tasks that `run` does not hold yet. A group in which every episode failed is played again."""
 
-    def __init__(self, run: RunFolder, tasks: Sequence[Task]) -> None:
+    def __init__(self, run: RunFolder, tasks: Sequence[Task], pass_reward: float) -> None:
         self._run = run
-        self._summary = Summary()
+        self._report = Report(pass_reward)
         self._tokens_per_second: float | None = None
         done: set[int] = set()
         for part in run.parts():
@@ -36,7 +36,7 @@ class Job:
             if len(kept) < len(groups):
                 run.write_part(part_number(part), "generate", 0, kept)
             for group in kept:
-                self._summary.add(group)
+                self._report.add(group)
                 done.add(group[0].task_id)
         self._total, self._last_done = len(tasks), max(done, default=-1)
         self.remaining = [Assignment(0, *pair) for pair in enumerate(tasks) if pair[0] not in done]
@@ -44,7 +44,7 @@ class Job:
             console.print(f"{run.path} has {len(done)} finished tasks, and {len(self.remaining)} are left")
 
     async def play(self, runner: GroupRunner) -> None:
-        failures, earlier_tokens = FailureBudget(MAX_FAILED_SHARE, None), self._summary.tokens
+        failures, earlier_tokens = FailureBudget(MAX_FAILED_SHARE, None), self._report.summary.tokens
         # Those before the last finished task are mostly the ones that failed before.
         for assignment in self.remaining:
             if assignment.task_id > self._last_done:
@@ -53,31 +53,28 @@ class Job:
             bar = progress.add_task("Generating", total=self._total, completed=self._total - len(self.remaining))
 
             def count(group: Group) -> None:
-                self._summary.add(group)
+                self._report.add(group)
                 progress.advance(bar)
                 if error := failures.finish(group[0].task_id, group):
                     raise error
 
             async with runner.client as client:
                 console.print(f"Generating {routes_text(client.routes)}")
+                await off_loop(self._run.write_tokenizer, client._model.tokenizer)
                 start = time.perf_counter()
                 await _run_and_save(runner, self.remaining, self._run, count)
-                self._tokens_per_second = (self._summary.tokens - earlier_tokens) / (time.perf_counter() - start)
+                tokens = self._report.summary.tokens - earlier_tokens
+                self._tokens_per_second = tokens / (time.perf_counter() - start)
 
     def report(self) -> None:
-        summary, metrics = self._summary, self._summary.metrics()
+        summary, metrics = self._report.summary, self._report.metrics()
         if self.remaining or not self._run.read_metrics():
             self._run.replace_metrics([{"step": 0, **metrics, "tokens_per_second": self._tokens_per_second}])
         if summary.failed == summary.episodes:
             raise RolloutError(f"every episode failed. The first:\n{summary.first_error}")
-        reward = "" if metrics["reward"] is None else f"mean reward {metrics['reward']:.3f}, "
-        speed = f", {self._tokens_per_second:.0f} tokens/s" if self._tokens_per_second else ""
-        console.print(
-            f"{summary.episodes} episodes: {reward}{summary.failed} failed, mean length {metrics['length']:.1f}"
-            f"{speed}. Saved in {self._run.trajectories}"
-        )
-        if summary.first_error:
-            console.print(f"The first failure: {summary.first_error.strip().splitlines()[-1]}")
+        console.print("\n".join(self._report.lines()))
+        speed = f"{self._tokens_per_second:.0f} tokens/s. " if self._tokens_per_second else ""
+        console.print(f"{speed}Saved in {self._run.path}: see it with rollout view")
 
 
 async def _run_and_save(

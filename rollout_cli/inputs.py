@@ -1,4 +1,4 @@
-"""Loads a run's agent and tasks, and checks that they fit each other before anything starts."""
+"""Loads a run's agent, and says what identifies the code and the template that it uses."""
 
 import hashlib
 import os
@@ -7,21 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from rollout import Task, load_reward, read_tasks, rewards, single_turn
+from rollout import load_reward, rewards, single_turn
 from rollout.errors import require
 from rollout.model import read_chat_template
-from rollout.rewards.matching import expected_answer
 from rollout.rewards.names import load_function
-from rollout.rewards.numbers import expected_number
 from rollout.rewards.values import Reward
 from rollout.session import Agent
-from rollout.tasks import find_prompt
-
-ANSWER_CHECKS: dict[str | None, Callable[[Task], object]] = {
-    "math": expected_answer,
-    "exact": expected_answer,
-    "last_number": expected_number,
-}
 
 
 def api_key() -> str | None:
@@ -58,15 +49,6 @@ class Play(NamedTuple):
             require(not unused, f"an agent makes its own prompts and returns its own reward: unset {', '.join(unused)}")
             return load_function(self.agent, "agent", ("session", "task"))
         return single_turn(self._load_reward(), prompt_field=self.prompt_field, system=self.system)
-
-    def load_tasks(self, path: str | Path) -> list[Task]:
-        def check(task: Task) -> None:
-            if not self.agent:
-                find_prompt(task, self.prompt_field)
-            if self.reward in ANSWER_CHECKS:
-                ANSWER_CHECKS[self.reward](task)
-
-        return read_tasks(path, check=check)
 
     def identity(self) -> dict[str, str | None]:
         code = {"agent": without_folder(self.agent), "reward": without_folder(self.reward)}

@@ -5,7 +5,7 @@ import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,6 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+ConfigName = Annotated[str, typer.Argument(help="A TOML file, or quickstart, recall, sentiment, gsm8k or base.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Changes to the config, as key=value.")]
 Model = Annotated[str, typer.Option(help="A Hugging Face folder or hub name.")]
 Kind = Annotated[str, typer.Option("--engine", help="The kind of engine: auto, vllm, sglang or embedded.")]
 Replicas = Annotated[int, typer.Option(min=1, help="Engines to launch.")]
@@ -27,10 +29,8 @@ MaxModelLen = Annotated[int | None, typer.Option(help="A context shorter than th
 
 @app.command()
 def train(
-    config: Annotated[
-        str, typer.Argument(help="A TOML file, or a shipped config: quickstart, recall, sentiment, gsm8k, base.")
-    ],
-    overrides: Annotated[list[str] | None, typer.Argument(help="Changes to the config, as key=value.")] = None,
+    config: ConfigName,
+    overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")] = None,
 ) -> None:
     """Train a model with PPO or GRPO. The same command with the same --out goes on with an unfinished run."""
@@ -43,10 +43,19 @@ def train(
     run_training(load_config(config, overrides or ()), out)
 
 
+@app.command("config")
+def print_config(config: ConfigName = "base", overrides: Overrides = None) -> None:
+    """Print a config with every key and its help, to save and edit."""
+    from rollout_cli.config_files import read_values
+    from rollout_cli.config_help import commented_config
+
+    print(commented_config(read_values(config, overrides or ())))
+
+
 @app.command()
 def generate(
     model: Model,
-    tasks: Annotated[Path, typer.Option(help="A JSONL, JSON, Parquet or CSV file.")],
+    tasks: Annotated[list[str], typer.Option(help="A task file, a folder or pattern of them, or hf:NAME. Repeatable.")],
     out: Annotated[Path, typer.Option(help="The run folder.")],
     url: Annotated[
         list[str] | None,
@@ -63,6 +72,10 @@ def generate(
     agent: Annotated[str | None, typer.Option(help="file.py:function, in place of one turn and a reward.")] = None,
     chat_template: Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's template.")] = None,
     prompt_field: Annotated[str | None, typer.Option(help="The field with the prompt, if unusual.")] = None,
+    template: Annotated[str | None, typer.Option(help='Makes prompts from fields, like "{a} and {b}".')] = None,
+    max_prompt_tokens: Annotated[int | None, typer.Option(min=1, help="By default, what the context holds.")] = None,
+    overlong: Annotated[Literal["refuse", "skip"], typer.Option(help="What to do about a longer prompt.")] = "refuse",
+    pass_reward: Annotated[float, typer.Option(help="The least reward that counts for pass@k.")] = 1.0,
     system: Annotated[str | None, typer.Option(help="A system message for every prompt.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Every request's seed derives from this one.")] = 0,
     seeds: Annotated[bool, typer.Option(help="Send seeds to the engines.")] = True,
@@ -83,15 +96,19 @@ def generate(
     from rollout import Client, Fleet, Sampling
     from rollout.blocking import new_event_loop
     from rollout.episodes import EPISODE_TIMEOUT, GroupRunner
+    from rollout.errors import require
     from rollout.fleet import UrlFleet
     from rollout.model import read_model_config
     from rollout.run_folder import RunFolder
+    from rollout.task_files import is_dataset_name
     from rollout.task_order import fingerprint
     from rollout_cli.generate import Job
     from rollout_cli.inputs import Play, api_key, template_fingerprint
+    from rollout_cli.task_reader import TaskReader
 
     play = Play(agent, reward, reward_timeout, prompt_field, system)
-    agent_function, task_list = play.load_agent(), play.load_tasks(tasks)
+    agent_function = play.load_agent()
+    require(not (template and prompt_field), "give --template or --prompt-field, not both")
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
     spec = EngineSpec(
         model=model,
@@ -108,13 +125,24 @@ def generate(
     read_model_config(model)
     if not fleet:
         check_environment(spec)
+    reader = TaskReader(
+        play,
+        model,
+        chat_template and str(chat_template),
+        max_model_len,
+        template,
+        max_prompt_tokens,
+        overlong == "skip",
+    )
+    task_list = reader.read(tasks)
     settings = {
         "model": model,
         "reward": reward,
         "agent": agent,
         "seed": seed,
         "tasks": {
-            "file": str(tasks.resolve()),
+            "files": [own if is_dataset_name(own) else str(Path(own).absolute()) for own in tasks],
+            "template": template,
             "limit": limit,
             "prompt_field": prompt_field,
             "system": system,
@@ -137,7 +165,7 @@ def generate(
     }
     with ExitStack() as stack:
         run = stack.enter_context(RunFolder(out, msgspec.to_builtins(settings), identity))
-        job = Job(run, task_list[:limit])
+        job = Job(run, task_list[:limit], pass_reward)
         if job.remaining:
             run.write_config()
             fleet = fleet or stack.enter_context(launch(spec, log_dir=run.logs))
@@ -216,6 +244,7 @@ def doctor(
     """Say whether an engine is fit for RL. It changes nothing there, and exits with 1 if a check fails."""
     from rollout import BlockingClient, Limits
     from rollout.blocking import examine_blocking
+    from rollout.errors import printable
     from rollout_cli.display import console
     from rollout_cli.inputs import api_key
 
@@ -223,13 +252,13 @@ def doctor(
     with BlockingClient(url, model=model, engine=kind, api_key=api_key(), limits=limits) as client:
         findings = examine_blocking(client, tolerance=tolerance)
     for check, status, detail in findings:
-        console.print(f"{status.upper():<4}  {check}: {detail}", style="red" if status == "fail" else None)
+        console.print(f"{status.upper():<4}  {check}: {printable(detail)}", style="red" if status == "fail" else None)
     if any(finding.status == "fail" for finding in findings):
         raise typer.Exit(1)
 
 
 def main() -> None:
-    from rollout.errors import RolloutError
+    from rollout.errors import RolloutError, printable
 
     # So that a scheduler's SIGTERM unwinds as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -237,4 +266,4 @@ def main() -> None:
     try:
         app(prog_name="rollout")
     except RolloutError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))

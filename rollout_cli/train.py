@@ -18,13 +18,16 @@ from rollout.model import read_model_config
 from rollout.rewards.names import load_function
 from rollout.run_folder import RunFolder, checkpoint_step
 from rollout.session import Agent
-from rollout_cli.config import Config, TasksSection
+from rollout_cli.config import Config
 from rollout_cli.config_files import config_as_saved
 from rollout_cli.display import console, progress_bar, routes_text, step_line
-from rollout_cli.inputs import Play, api_key, template_fingerprint, without_folder
+from rollout_cli.inputs import api_key, template_fingerprint, without_folder
+from rollout_cli.loggers import Logger, open_loggers, require_installed
 from rollout_cli.resources import divide_resources
+from trainer_bridge.evaluation import Evaluation
 from trainer_bridge.identity import run_identity
 
+HeldOut = list[Task] | dict[str, list[Task]]
 # They set where and how fast the trainer runs, not what it learns.
 FREE_TRAINER_KEYS = (
     *("model", "seed", "workers", "gpus", "cpus", "threads", "offload", "track_kl", "decay_steps"),
@@ -34,20 +37,24 @@ FREE_TRAINER_KEYS = (
 
 def run_training(config: Config, out: Path) -> None:
     agent = config.play().load_agent()
-    tasks, held_out = _split_tasks(config.tasks, config.play())
     functions = _trainer_functions(config)
     read_model_config(config.model)
     check_environment(config.engine)
-    with RunFolder(out, config_as_saved(config), _identity(config, tasks, held_out)) as run:
+    require_installed(config.log)
+    tasks, held_out = _split_tasks(config)
+    evaluation = Evaluation(held_out, config.eval_sampling)
+    with RunFolder(out, config_as_saved(config), _identity(config, tasks, evaluation)) as run:
         done = max(map(checkpoint_step, run.checkpoints()), default=0)
         lacks_evaluation = held_out and not any(m["step"] == done and "eval_episodes" in m for m in run.read_metrics())
+        held_out_count = sum(map(len, evaluation.sets.values()))
         if done < config.steps or (done == config.steps and lacks_evaluation):
             console.print(
-                f"Training {config.model} on {len(tasks)} tasks, {len(held_out)} held out. Writing {run.path}"
+                f"Training {config.model} on {len(tasks)} tasks, {held_out_count} held out. Writing {run.path}"
                 + (f", on from step {done}" if done else "")
             )
             try:
-                _launch_and_train(config, run, agent, functions, tasks, held_out)
+                with open_loggers(config.log, run.path, config_as_saved(config), done) as log:
+                    _launch_and_train(config, run, agent, functions, tasks, held_out, log)
             except KeyboardInterrupt:
                 console.print(f"Stopped. To go on, run the same command with --out {run.path}")
                 raise
@@ -57,7 +64,13 @@ def run_training(config: Config, out: Path) -> None:
 
 
 def _launch_and_train(
-    config: Config, run: RunFolder, agent: Agent, functions: Mapping[str, Any], tasks: list[Task], held_out: list[Task]
+    config: Config,
+    run: RunFolder,
+    agent: Agent,
+    functions: Mapping[str, Any],
+    tasks: list[Task],
+    held_out: HeldOut,
+    log: Logger,
 ) -> None:
     from engine_launcher.placement import total_gpus
     from trainer_bridge import RayTrainer, train
@@ -72,6 +85,7 @@ def _launch_and_train(
 
         def report(metrics: Mapping[str, Any]) -> None:
             console.print(step_line(metrics))
+            log(metrics)
             progress.update(bar, description="Training", completed=metrics["step"])
 
         engine_spec, trainer_spec = divide_resources(config, total_gpus(), os.cpu_count() or 1)
@@ -101,6 +115,7 @@ def _launch_and_train(
             schedule=config.schedule(),
             sampling=config.sampling,
             eval_tasks=held_out,
+            eval_sampling=config.eval_sampling,
             on_step=report,
         )
 
@@ -114,10 +129,10 @@ def _trainer_functions(config: Config) -> dict[str, Any]:
     return {role: load_function(name, role, (parameter,)) for role, name, parameter in named if name}
 
 
-def _identity(config: Config, tasks: list[Task], held_out: list[Task]) -> dict[str, Any]:
+def _identity(config: Config, tasks: list[Task], evaluation: Evaluation) -> dict[str, Any]:
     trainer = msgspec.structs.asdict(config.trainer)
     return {
-        **run_identity(config.model, config.schedule(), config.sampling, tasks, held_out),
+        **run_identity(config.model, config.schedule(), config.sampling, tasks, evaluation),
         **config.play().identity(),
         "chat template": template_fingerprint(config.client.chat_template),
         "advantage": without_folder(config.advantage),
@@ -127,14 +142,19 @@ def _identity(config: Config, tasks: list[Task], held_out: list[Task]) -> dict[s
     }
 
 
-def _split_tasks(section: TasksSection, play: Play) -> tuple[list[Task], list[Task]]:
-    tasks = play.load_tasks(section.train)
-    if section.eval:
-        return tasks, play.load_tasks(section.eval)
+def _split_tasks(config: Config) -> tuple[list[Task], HeldOut]:
+    section, read = config.tasks, config.task_reader().read
+    tasks = read(section.train)
     require(
         section.held_out < len(tasks),
         f"tasks.held_out is {section.held_out}, but {section.train} has only {len(tasks)} tasks",
     )
     # Not the run's seed: runs are compared on the same held-out tasks.
     chosen = set(random.Random(0).sample(range(len(tasks)), section.held_out))
-    return [task for i, task in enumerate(tasks) if i not in chosen], [tasks[i] for i in sorted(chosen)]
+    held_out = read(section.eval) if section.eval else [tasks[index] for index in sorted(chosen)]
+    tasks = [task for index, task in enumerate(tasks) if index not in chosen]
+    if not config.eval_sets:
+        return tasks, held_out
+    require(not (held_out and "held_out" in config.eval_sets), "eval_sets.held_out names the tasks' own: rename it")
+    named = {name: read(source) for name, source in config.eval_sets.items()}
+    return tasks, ({"held_out": held_out} if held_out else {}) | named

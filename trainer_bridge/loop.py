@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
@@ -19,12 +19,13 @@ from rollout.errors import RewardError, RolloutError, require
 from rollout.records import Group, Task
 from rollout.rewards.values import Score
 from rollout.run_folder import RunFolder
-from rollout.sampling import Sampling, derive_seed
+from rollout.sampling import Sampling
 from rollout.session import Agent, Session
 from rollout.summary import Summary
 from rollout.weights import HALF_PRECISION_TOLERANCE
 from trainer_bridge.batch import collate
 from trainer_bridge.checkpoints import Progress, read_progress, save_checkpoint
+from trainer_bridge.evaluation import Evaluation
 from trainer_bridge.gap import logprob_gap, staleness
 from trainer_bridge.identity import run_identity
 from trainer_bridge.interrupts import uninterrupted
@@ -47,26 +48,29 @@ def train(
     out: str | os.PathLike[str] | RunFolder,
     schedule: Schedule,
     sampling: Sampling = DEFAULT_SAMPLING,
-    eval_tasks: Iterable[Task] = (),
+    eval_tasks: Iterable[Task] | Mapping[str, Iterable[Task]] = (),
+    eval_sampling: Sampling | None = None,
     on_step: Callable[[Metrics], object] | None = None,
 ) -> list[Metrics]:
     """Trains on `tasks`, writes the run folder `out`, and returns each step's metrics.
 
     Step 0 is before training: it proves the path of the weights, checks the engines, and evaluates the starting
-    model. If `out` holds a part of this run, it goes on from the newest checkpoint there.
+    model. If `out` holds a part of this run, it goes on from the newest checkpoint there. `eval_tasks` may be several
+    sets, by name. They are sampled with `eval_sampling`, which is `sampling` by default.
     """
     require(isinstance(client, BlockingClient), "train() is a plain call, and takes a BlockingClient")
     check_training_sampling(sampling)
-    tasks, held_out = list_tasks(tasks), list_tasks(eval_tasks)
+    tasks, evaluation = list_tasks(tasks), Evaluation(eval_tasks, eval_sampling or sampling)
     require(tasks, "there are no tasks")
     with ExitStack() as stack:
         if not isinstance(out, RunFolder):
             settings = msgspec.to_builtins({"schedule": schedule, "sampling": sampling})
-            identity = run_identity(client._client._model.name, schedule, sampling, tasks, held_out)
+            identity = run_identity(client._client._model.name, schedule, sampling, tasks, evaluation)
             out = stack.enter_context(RunFolder(out, settings, identity))
         checkpoint = next(reversed(out.checkpoints()), None)
         start = read_progress(checkpoint) if checkpoint else None
         out.write_config()
+        out.write_tokenizer(client._client._model.tokenizer)
         if checkpoint:
             trainer.load_checkpoint(checkpoint)
         options = schedule.stream_options() | {"start": start and start.position}
@@ -76,7 +80,7 @@ def train(
         weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance)
         stack.enter_context(closing(weights))
         stack.callback(gc.unfreeze)
-        run = _Run(client, trainer, weights, out, schedule, sampling, agent, held_out)
+        run = _Run(client, trainer, weights, out, schedule, agent, evaluation)
         try:
             for metrics in run.steps(stream, start.step if start else 0):
                 if on_step:
@@ -120,9 +124,8 @@ class _Run:
         weights: WeightSync,
         folder: RunFolder,
         schedule: Schedule,
-        sampling: Sampling,
         agent: Agent,
-        held_out: list[Task],
+        evaluation: Evaluation,
     ) -> None:
         self.history: list[Metrics] = []
         self._client = client
@@ -130,9 +133,8 @@ class _Run:
         self._weights = weights
         self._folder = folder
         self._schedule = schedule
-        self._sampling = sampling
         self._agent = agent
-        self._held_out = held_out
+        self._evaluation = evaluation
         # What the trainer has learned, if its state is whole and in no checkpoint yet.
         self._unsaved: Progress | None = None
 
@@ -145,9 +147,11 @@ class _Run:
             yield self._metrics
         for step in range(first + 1, self._schedule.steps + 1):
             self._begin(step)
+            start = time.perf_counter()
             self._learn(self._collect(stream), stream)
             with self._timed("update"):
                 self._metrics["probe_gap"] = self._weights.publish(step).probe_gap
+            self._metrics["tokens_per_second"] = round(self._metrics["tokens"] / (time.perf_counter() - start), 1)
             self._evaluate_if_due()
             with uninterrupted("this step is saved"):
                 self._write_metrics()
@@ -235,25 +239,9 @@ class _Run:
 
     def _evaluate_if_due(self) -> None:
         schedule = self._schedule
-        if not (self._held_out and schedule.is_due(self._step, schedule.eval_every)):
-            return
-        with self._timed("eval"):
-            groups = self._client.collect(
-                self._agent,
-                self._held_out,
-                group_size=schedule.eval_samples,
-                sampling=self._sampling,
-                seed=derive_seed(schedule.seed, "eval", self._step),
-                episode_timeout=schedule.episode_timeout,
-            )
-        self._folder.write_part(self._step, "eval", self._step, groups)
-        summary = Summary(groups)
-        if summary.first_error:
-            report = f"{summary.failed} of the {summary.episodes} eval episodes of step {self._step} failed"
-            if summary.failed > schedule.max_failed_share * summary.episodes:
-                raise RolloutError(f"{report}, which is over max_failed_share. The first:\n{summary.first_error}")
-            log.warning("%s. The first: %s", report, summary.first_error.strip().splitlines()[-1])
-        self._metrics |= {f"eval_{name}": value for name, value in summary.metrics().items()}
+        if self._evaluation.sets and schedule.is_due(self._step, schedule.eval_every):
+            with self._timed("eval"):
+                self._metrics |= self._evaluation.run(self._client, self._agent, self._step, schedule, self._folder)
 
     def _write_metrics(self) -> None:
         self._metrics |= {name: getattr(self._client.counters, name) for name in COUNTERS}

@@ -18,12 +18,16 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     """The settings of the training loop. Those that `Stream` also has mean the same there.
 
     Attributes:
+        steps: Training steps. Tasks are shuffled, and repeat as needed.
         take_turns: The engines sleep during the trainer's step, so that both can use the same GPUs.
         eval_every: Steps between evaluations. The start and the end are always evaluated.
         eval_samples: Episodes for each held-out task.
         checkpoint_every: Steps between checkpoints. The end is always saved.
         keep_checkpoints: How many of the newest stay.
-        probe_tolerance: Replaces the default of `Client.load_weights`.
+        max_failed_share: The run stops when more of the latest episodes, or of an evaluation's, fail.
+        probe_tolerance: The mean logprob difference that a weight update may show. By default 0.001 for engines
+            launched in float32, and otherwise 0.15.
+        seed: Seeds the order of the tasks and the requests, and in a config the engines and the trainer too.
     """
 
     steps: int

@@ -29,10 +29,14 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         model: A Hugging Face folder or hub name.
         algorithm: "ppo" takes advantages from GAE and a value head, and the others from each group's rewards:
             "grpo" standardises them, "grpo_unnormalized" takes their mean off, and "rloo" the others' mean.
+        learning_rate: AdamW's, for the model.
+        value_learning_rate: AdamW's, for the value head.
         warmup_steps: Training steps over which the learning rates rise to their full size.
         decay: How they then fall: "none", "linear" or "cosine".
-        decay_steps: The training step after which they have fallen.
+        decay_steps: The training step after which they have fallen. In a config, `steps` by default.
         decay_to: The share of them that is left then.
+        weight_decay: AdamW's.
+        max_grad_norm: Larger gradients are scaled down to this.
         epochs: Passes over each step's batch.
         minibatches: Optimizer steps in each pass.
         micro_batch_tokens: Positions in one forward pass, padding included. It sets memory, not the result.
@@ -40,9 +44,15 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         share_prefixes: Computes a prefix once for the packed rows that start with it.
         gradient_checkpointing: Saves memory by computing each layer again in the backward pass.
         clip: How far the policy ratio may fall below 1, and without `clip_high` how far it may rise.
+        clip_high: How far the policy ratio may rise above 1.
         average: "token" weighs every token the same, and "sequence" every episode.
+        value_clip: How far a value may move in one step before its loss is clipped.
+        value_coef: The weight of the value loss.
+        gamma: GAE's discount for each sampled token.
+        gae_lambda: GAE's trade of bias against variance.
         correction: How tokens are weighted for having come from older weights, or from an engine that rounds
             otherwise: "truncate" or "mask" their importance weights at `correction_limit`, or "none".
+        correction_limit: The largest importance weight.
         kl_coef: The weight of the KL penalty against the starting model, which is kept only if it is above 0.
         track_kl: Keeps the starting model even so, to report the KL.
         teacher_coef: The weight of a teacher's logprob minus the policy's in each token's advantage.

@@ -20,6 +20,7 @@ import ray
 from engine_launcher import EngineSpec, launch
 from engine_launcher.conformance.models import Reference
 from rollout import BlockingClient, Sampling
+from tests.support.examples import follow
 from tests.support.servers import descendants, is_alive, wait_for
 
 pytestmark = pytest.mark.faults
@@ -131,3 +132,12 @@ def test_a_submitted_job_trains_with_the_users_reward_and_its_output_outlives_it
     metrics = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[1])
     assert metrics["reward/mine"] > 0 and metrics["logprob_gap"] < 1e-3
     assert (tmp_path / "run" / "checkpoints" / "step-000001" / "model.safetensors").exists()
+
+
+def test_the_guide_to_clusters_can_be_followed(cluster, tiny_model, tmp_path):
+    (tmp_path / "project").mkdir()
+    options = {"RAY_ADDRESS": cluster["RAY_API_SERVER_ADDRESS"], "OUT": str(tmp_path / "run")}
+    printed = follow(
+        REPOSITORY / "docs" / "cluster.md", tmp_path / "project", tiny_model, environment=cluster | options
+    )
+    assert "Engines: 2 x" in printed and (tmp_path / "run" / "checkpoints" / "step-000002").exists()

@@ -1,4 +1,5 @@
 import asyncio
+import gzip
 import json
 import subprocess
 import sys
@@ -290,3 +291,21 @@ async def test_an_unreachable_engine_a_bad_url_and_a_closed_client_are_named(fak
         await Client(fake.url).generate(PROMPT)
     with pytest.raises(RolloutError, match="http://"):
         Client("localhost:8000")
+
+
+@pytest.mark.parametrize("form", ["announced", "compressed", "chunked", "one line"])
+async def test_a_reply_over_the_limit_is_refused_without_waiting_for_its_end(fake, form):
+    async def huge(request, body):
+        if form == "compressed":
+            return web.Response(body=gzip.compress(b" " * 10**6), headers={"Content-Encoding": "gzip"})
+        headers = {"announced": {"Content-Length": str(10**12)}, "one line": {"Content-Type": "application/x-ndjson"}}
+        response = web.StreamResponse(headers=headers.get(form))
+        await response.prepare(request)
+        await response.write(b"[" * (1 if form == "announced" else 10**6))
+        await hang(request, body)
+
+    fake.script.append(huge)
+    async with Client(fake.url, limits=Limits(reply_bytes=10**5)) as client:
+        with pytest.raises(RolloutError, match="over 100,000 bytes"):
+            await client.generate(PROMPT)
+    assert len(fake.requests) == 1

@@ -1,13 +1,14 @@
 import asyncio
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
 from aiohttp import web
 
 from engine_launcher.conformance.models import build_model
-from rollout import BlockingClient, Client, RolloutError, Sampling, Stream, collect, single_turn
+from rollout import BlockingClient, Client, Limits, RolloutError, Sampling, Stream, collect, single_turn
 from tests.support.fake_engine import TOKEN, fake_weights, hang, until
 
 TASKS = [{"prompt": f"number {number}"} for number in range(5)]
@@ -192,3 +193,23 @@ async def test_the_blocking_client_works_beside_a_running_loop(embedded_url, tin
     assert "rollout-client" not in [thread.name for thread in threading.enumerate()]
     with pytest.raises(RolloutError, match="not open"):
         client.generate("one")
+
+
+async def test_an_episodes_time_is_split_by_where_it_went(fake, monkeypatch):
+    now = [0]
+    for module in ("session", "lanes"):
+        monkeypatch.setattr(f"rollout.{module}.time", types.SimpleNamespace(monotonic=lambda: now[0]))
+
+    def after(seconds, result):
+        now[0] += seconds
+        return result
+
+    async def agent(session, task):
+        completion = await session.generate([5])
+        if session._sample == 1:
+            return after(1000, await session.score(lambda *_: after(100, 1), task, completion))
+
+    fake.default = lambda request, body: after(10, fake.sample(request, body))
+    async with Client(fake.url, limits=Limits(requests_per_engine=1)) as client:
+        ((_, second),) = await collect(client, agent, [{}], group_size=2)
+    assert second.seconds == {"queue": 10, "engine": 10, "tools": 0, "reward": 100, "agent": 1000}

@@ -48,11 +48,12 @@ def engine_overrides(kind):
 
 def test_train_writes_the_run_folder_and_never_overwrites_it(tiny_model, tmp_path):
     command = ["train", "quickstart", "--out", tmp_path, f"model={tiny_model}", "steps=2", "engine.max_model_len=128"]
+    command += ["log.tensorboard=true"]
     result = rollout(*command)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("\nstep ") == 3 and "held-out reward" in result.stdout
     assert [metrics["step"] for metrics in metrics_of(tmp_path)] == [0, 1, 2]
-    assert (tmp_path / "logs" / "engine-0.log").exists()
+    assert list(tmp_path.glob("tensorboard/events.*")) and (tmp_path / "logs" / "engine-0.log").exists()
     tasks = pandas.read_parquet(tmp_path / "trajectories").groupby("split")["task"].agg(set)
     assert len(tasks["eval"]) == 32 and not tasks["eval"] & tasks["train"]
 
@@ -113,6 +114,7 @@ def test_generate_writes_trajectories_that_pandas_opens(tiny_model, embedded_url
     frame = pandas.read_parquet(tmp_path / "trajectories")
     assert frame.groupby("task_id").size().to_dict() == dict.fromkeys(range(5), 3)
     assert set(frame["status"]) == {"ok"} and frame["loss_mask"].map(sum).max() == 6
+    assert "pass@3" in result.stdout and (tmp_path / "tokenizer.json").exists()
     assert metrics_of(tmp_path)[0]["reward"] == pytest.approx(frame["reward"].mean())
 
 

@@ -1,12 +1,18 @@
+import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
+import typer.main
 
 from engine_launcher import EngineSpec
 from rollout import RolloutError, load_reward
+from rollout.model import Model
 from rollout.run_folder import RunFolder
-from rollout_cli.config_files import SHIPPED, config_as_saved, load_config
+from rollout_cli.config_files import FIELDS, SHIPPED, config_as_saved, load_config, read_values
+from rollout_cli.config_help import commented_config, help_for
+from rollout_cli.main import app
 from rollout_cli.resources import share_gpus
 from trainer_bridge import TrainerSpec
 
@@ -32,8 +38,56 @@ def test_a_reward_is_the_same_in_another_folder_but_not_through_another_adapter(
     assert identity("trl=/a/mine.py:f") == identity("trl=/b/mine.py:f") != identity("verl=/a/mine.py:f")
 
 
+def test_evaluation_samples_as_training_does_except_where_it_is_told_otherwise():
+    config = load_config("quickstart", ["sampling.temperature=0.5", "eval_sampling.top_k=3"])
+    assert (config.eval_sampling.temperature, config.eval_sampling.max_tokens, config.eval_sampling.top_k) == (
+        0.5,
+        12,
+        3,
+    )
+    assert config.sampling.top_k == 0
+
+
+def test_task_sources_may_be_lists_datasets_and_named_sets():
+    overrides = ['tasks.train=["a.csv", "hf:org/name"]', "eval_sets.one=b.csv", 'eval_sets.two=["c.csv"]']
+    config, here = load_config("quickstart", overrides), Path.cwd()
+    assert config.tasks.train == [str(here / "a.csv"), "hf:org/name"]
+    assert config.eval_sets == {"one": str(here / "b.csv"), "two": [str(here / "c.csv")]}
+
+
+def test_every_key_and_option_has_help():
+    assert [key for key in FIELDS if not help_for(key)] == []
+    commands = typer.main.get_command(app).commands.values()
+    assert [own.name for command in commands for own in (command, *command.params) if not own.help] == []
+
+
+@pytest.mark.parametrize("name", ["quickstart", "recall", "sentiment"])
+def test_a_printed_config_is_the_same_config_also_with_its_defaults_switched_on(tmp_path, name):
+    overrides = ["eval_sets.more=more.csv", 'sampling.stop=["a\\nb"]']
+    text = commented_config(read_values(name, overrides))
+    for version in (text, re.sub(r"^# (\w+ = )", r"\1", text, flags=re.MULTILINE)):
+        (tmp_path / "mine.toml").write_text(version)
+        assert load_config(str(tmp_path / "mine.toml")) == load_config(name, overrides)
+    assert len(re.findall(r"^(?:# )?\w+ =", text, re.MULTILINE)) == len(FIELDS)
+
+
+@pytest.mark.parametrize("prompt", ["one" + " two" * 40, [{"role": "user", "content": "one" + " two" * 40}]])
+def test_an_overlong_prompt_is_named_by_its_row_and_refused_or_skipped(tiny_model, tmp_path, caplog, prompt):
+    file = tmp_path / "tasks.jsonl"
+    file.write_text("".join(json.dumps({"prompt": own}) + "\n" for own in ("one", prompt)))
+
+    def read(*overrides):
+        return load_config("quickstart", [f"model={tiny_model}", "tasks.system=", *overrides]).task_reader().read(file)
+
+    length = len(Model(tiny_model).encode_task_prompt(prompt, None))
+    assert len(read(f"engine.max_model_len={length + 1}")) == 2
+    with pytest.raises(RolloutError, match=f"line 2: the prompt has {length} tokens, over the limit of {length - 1}"):
+        read(f"engine.max_model_len={length}")
+    assert read("tasks.max_prompt_tokens=30", "tasks.overlong=skip") == [{"prompt": "one"}] and "line 2" in caplog.text
+
+
 def test_a_runs_saved_config_reads_back_the_same(tmp_path):
-    config = load_config("quickstart", ["seed=3", 'sampling.stop=["a"]'])
+    config = load_config("quickstart", ["seed=3", "eval_sets.a=b.csv", 'sampling.stop=["a"]'])
     RunFolder(tmp_path, config_as_saved(config), {})
     assert load_config(str(tmp_path / "config.toml")) == config
 

@@ -45,6 +45,31 @@ def test_training_raises_held_out_reward_with_matching_logprobs(embedded_url, ti
     assert not list(tmp_path.glob(".*"))
 
 
+def test_each_held_out_set_has_its_own_metrics_and_all_their_own_sampling(embedded_url, tiny_model, tmp_path):
+    sets = {"easy": [{"prompt": "one", "score": 1}], "hard": [{"prompt": "two", "score": 0}] * 3}
+    options = {"schedule": Schedule(steps=1, group_size=2, groups_per_step=1), "sampling": Sampling(max_tokens=4)}
+    options |= {"eval_tasks": sets, "eval_sampling": Sampling(max_tokens=2, temperature=0, ignore_eos=True)}
+    trainer, agent = PPOTrainer(TrainerSpec(model=tiny_model)), single_turn(lambda task, completion: task["score"])
+    with BlockingClient(embedded_url) as client:
+        _, last = train(client, trainer, agent, sets["easy"], out=tmp_path, **options)
+        with pytest.raises(RolloutError, match="with letters, digits"):
+            train(client, trainer, agent, sets["easy"], out=tmp_path, **options | {"eval_tasks": {"a/b": sets["easy"]}})
+    assert [last[key] for key in ("eval/easy/reward", "eval/hard/reward", "eval_reward", "eval_length")] == [
+        1,
+        0,
+        0.25,
+        2,
+    ]
+    assert last["tokens_per_second"] > 0 and last["episode_seconds/engine"] > 0
+    frame = pandas.read_parquet(tmp_path / "trajectories").fillna({"task_set": "train"})
+    assert frame.groupby("task_set")["temperature"].agg(list).to_dict() == {
+        "easy": [0] * 2,
+        "hard": [0] * 6,
+        "train": [1] * 2,
+    }
+    assert (tmp_path / "tokenizer.json").exists()
+
+
 def test_an_adapter_learns_and_is_all_that_travels(embedded_url, tiny_model, tmp_path):
     with BlockingClient(embedded_url) as client:
         client.load_weights(tiny_model, 0)

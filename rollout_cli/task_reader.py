@@ -1,0 +1,65 @@
+"""Reads a run's tasks, and checks that they fit its agent and its model before anything starts."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rollout import ContextFullError, Task, read_tasks
+from rollout.model import Model, read_chat_template, read_model_config
+from rollout.rewards.matching import expected_answer
+from rollout.rewards.numbers import expected_number
+from rollout.tasks import find_prompt
+from rollout_cli.inputs import Play
+
+ANSWER_CHECKS: dict[str | None, Callable[[Task], object]] = {
+    "math": expected_answer,
+    "exact": expected_answer,
+    "last_number": expected_number,
+}
+# For tokens that stand for no text, such as a start token.
+SPARE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class TaskReader:
+    """An agent of the user's makes its own prompts, so theirs are not checked."""
+
+    play: Play
+    model: str
+    chat_template: str | None
+    context_length: int | None
+    template: str | None
+    max_prompt_tokens: int | None
+    skips_overlong: bool
+
+    def read(self, source: str | Sequence[str]) -> list[Task]:
+        skip = (ContextFullError,) if self.skips_overlong else ()
+        return read_tasks(source, template=self.template, check=self._check, skip=skip)
+
+    def _check(self, task: Task) -> None:
+        if self.play.agent:
+            return
+        prompt = find_prompt(task, self.play.prompt_field)
+        if self.play.reward in ANSWER_CHECKS:
+            ANSWER_CHECKS[self.play.reward](task)
+        # No token is shorter than a byte, so most prompts need no tokenizing.
+        if isinstance(prompt, str) and len(prompt.encode(errors="replace")) + self._overhead <= self._limit:
+            return
+        if (length := len(self._model.encode_task_prompt(prompt, self.play.system))) > self._limit:
+            advice = "" if self.skips_overlong else ": shorten it, raise the limit, or set overlong to skip"
+            raise ContextFullError(f"the prompt has {length} tokens, over the limit of {self._limit}{advice}")
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        return Model(self.model, read_chat_template(self.chat_template) if self.chat_template else None)
+
+    @functools.cached_property
+    def _overhead(self) -> int:
+        return len(self._model.encode_task_prompt("a", self.play.system)) + SPARE_TOKENS
+
+    @functools.cached_property
+    def _limit(self) -> int:
+        config = read_model_config(self.model)
+        config = config.get("text_config", config)
+        context = self.context_length or config.get("max_position_embeddings") or config.get("n_positions") or 2**31
+        return min(context - 1, self.max_prompt_tokens or context)

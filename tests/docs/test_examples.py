@@ -1,0 +1,22 @@
+"""With ROLLOUT_DOCS_AS_WRITTEN set, the examples run on the model that they name, and not on a tiny one."""
+
+import os
+from contextlib import nullcontext
+
+import pytest
+
+from tests.support.examples import MODEL, PAGES, URL, follow, has_examples
+from tests.support.servers import engine_process
+
+# That page needs a cluster, so the tests of clusters follow it.
+WITH_EXAMPLES = [page for page in PAGES if has_examples(page) and page.name != "cluster.md"]
+
+
+@pytest.mark.docs
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
+def test_a_pages_examples_run_and_no_episode_fails(page, tiny_model, tmp_path):
+    model = MODEL if os.environ.get("ROLLOUT_DOCS_AS_WRITTEN") else tiny_model
+    with engine_process(model, tmp_path / "engine.log") if URL in page.read_text() else nullcontext(URL) as url:
+        print(follow(page, tmp_path, model, url))
+    for metrics in tmp_path.glob("runs/*/metrics.jsonl"):
+        assert '"failed": 0' in metrics.read_text().splitlines()[-1]
