@@ -1,6 +1,8 @@
 """Rewards that compare text."""
 
+import math
 import re
+from unicodedata import normalize
 
 from rollout.errors import InputError, require, suggest
 from rollout.records import Completion, Task
@@ -11,14 +13,22 @@ def expected_answer(task: Task) -> str:
     """The task's `answer`, or what follows `####` in it."""
     if "answer" not in task:
         raise InputError(f"this reward needs a field named 'answer': rename one. {suggest('answer', map(str, task))}")
-    final = "" if task["answer"] is None else str(task["answer"]).rpartition("####")[2].strip()
+    answer = task["answer"]
+    if isinstance(answer, list | dict | bytes):
+        raise InputError(f"field 'answer' is {answer!r:.60}: this reward needs one answer, as text or a number")
+    # pandas spells a missing value as NaN, and turns the whole numbers of such a column into floats.
+    if isinstance(answer, float) and math.isnan(answer):
+        answer = None
+    elif isinstance(answer, float):
+        answer = str(answer).removesuffix(".0")
+    final = "" if answer is None else str(answer).rpartition("####")[2].strip()
     require(final, "field 'answer' is empty")
     return final
 
 
 def exact(task: Task, completion: Completion) -> float:
     """1 if the reply is the task's answer, apart from space around it. Otherwise 0."""
-    return float(completion.text.strip() == expected_answer(task))
+    return float(_is_answer(completion.text, task))
 
 
 def regex(pattern: str) -> Reward:
@@ -32,6 +42,14 @@ def regex(pattern: str) -> Reward:
         matches = list(compiled.finditer(completion.text))
         if not compiled.groups:
             return float(bool(matches))
-        return float(expected_answer(task) == (matches and (matches[-1][1] or "").strip()))
+        return float(_is_answer((matches[-1][1] or "") if matches else "", task))
 
     return reward
+
+
+def _is_answer(text: str, task: Task) -> bool:
+    expected, text = expected_answer(task), text.strip()
+    # A float has no one spelling: 12 or 12.0. Nor has an accent, which may be a character of its own.
+    if isinstance(task["answer"], float):
+        return text in (expected, str(task["answer"]))
+    return normalize("NFC", text) == normalize("NFC", expected)
