@@ -1,12 +1,24 @@
 """What a task must hold: a prompt, under a usual name or a given one."""
 
+import ast
+import json
+import re
 from collections.abc import Mapping
+from typing import Any
 
 from rollout.errors import InputError, suggest
 from rollout.model import Messages
 from rollout.records import Task
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
+
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|name|tool_calls|function_call)["']\s*:""")
+_ROLE_KEY = re.compile(r"""["']role["']\s*:""")
+
+
+def field_name(written: str) -> str:
+    """The key that a task from a file has for a column."""
+    return written.strip().lower()
 
 
 def find_prompt(task: Task, field: str | None = None) -> str | Messages:
@@ -18,12 +30,16 @@ def find_prompt(task: Task, field: str | None = None) -> str | Messages:
                 f"Name the prompt field, one of: {', '.join(map(str, task))}"
             )
     elif field not in task:
-        raise InputError(f"no field {field!r}. {suggest(field, map(str, task))}")
+        if field_name(field) not in task:
+            raise InputError(f"no field {field!r}. {suggest(field, map(str, task))}")
+        field = field_name(field)
     prompt = task[field]
     if isinstance(prompt, str):
         if not prompt.strip():
             raise InputError(f"field {field!r} is empty")
-        return prompt
+        if not (messages := stored_messages(prompt, field)):
+            return prompt
+        prompt = messages
     # pandas hands lists over as numpy arrays.
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
@@ -36,3 +52,31 @@ def find_prompt(task: Task, field: str | None = None) -> str | Messages:
             raise InputError(f"field {field!r}: message {index} has no 'content'")
     # Parquet gives each message the keys of all the others, as nulls that a template would act on.
     return [{key: value for key, value in message.items() if value is not None} for message in prompt]
+
+
+def stored_messages(text: str, field: str) -> list[Any] | None:
+    """The chat messages that the whole text spells, or None for any other text."""
+    if not _OPENS_MESSAGES.match(text) or not _ROLE_KEY.search(text):
+        return None
+    if field != "messages" and not text.rstrip().endswith("]"):
+        return None
+    # pandas writes lists to CSV in Python's spelling.
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if not isinstance(value, list):
+            return None
+        # A list of people with roles is data that the model is to read.
+        return value if all(isinstance(item, dict) for item in value) and _is_message(value[0]) else None
+    if field != "messages" and not re.search(r"\}\s*\]\s*$", text):
+        return None
+    raise InputError(
+        f"field {field!r} looks like chat messages, but is not valid JSON; "
+        "save it with json.dumps, or put it in a user message if it is text"
+    )
+
+
+def _is_message(item: Mapping[str, Any]) -> bool:
+    return "role" in item and ("content" in item or "tool_calls" in item)
