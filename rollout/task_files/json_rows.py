@@ -33,7 +33,7 @@ def read_json(path: Path) -> Rows:
         # Such as {"data": [...]}, or the columns that pandas writes by default.
         case [(place, dict(lone))] if place.startswith("line"):
             wraps = any(isinstance(value, dict | list) for value in lone.values())
-            require(not wraps, f"{place}: a lone object may be one task or may hold many; {_LIST_OF_TASKS}")
+            require(not wraps, f"{place}: a lone object may be one task (put it in [ ]) or hold many: {_LIST_OF_TASKS}")
     yield from first
     yield from found
 
