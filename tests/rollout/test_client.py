@@ -302,7 +302,7 @@ async def test_a_reply_over_the_limit_is_refused_without_waiting_for_its_end(fak
         response = web.StreamResponse(headers=headers.get(form))
         await response.prepare(request)
         await response.write(b"[" * (1 if form == "announced" else 10**6))
-        await hang(request, body)
+        return await hang(request, body)
 
     fake.script.append(huge)
     async with Client(fake.url, limits=Limits(reply_bytes=10**5)) as client:

@@ -206,8 +206,7 @@ async def test_an_episodes_time_is_split_by_where_it_went(fake, monkeypatch):
 
     async def agent(session, task):
         completion = await session.generate([5])
-        if session._sample == 1:
-            return after(1000, await session.score(lambda *_: after(100, 1), task, completion))
+        return session._sample and after(1000, await session.score(lambda *_: after(100, 1), task, completion))
 
     fake.default = lambda request, body: after(10, fake.sample(request, body))
     async with Client(fake.url, limits=Limits(requests_per_engine=1)) as client:
