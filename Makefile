@@ -4,7 +4,7 @@ VENV ?= .venv
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout
 BIN = $(VENV)/bin
 
-.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers
+.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-browser
 .PHONY: benchmark-client benchmark-vllm benchmark-trl
 
 install: $(VENV)/.installed
@@ -38,6 +38,10 @@ test-sglang: install
 test-trainers: install
 	sh tests/environments/trainers.sh $(BIN)/python $(VENV)/trainers
 	$(VENV)/trainers/bin/python -m pytest -m trainers $(ARGS)
+
+test-browser: install
+	sh tests/environments/browser.sh $(BIN)/python
+	$(BIN)/pytest -m browser tests/viewer $(ARGS)
 
 test-faults: install
 	$(BIN)/pytest -m faults $(ARGS)

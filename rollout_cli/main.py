@@ -148,6 +148,27 @@ def generate(
 
 
 @app.command()
+def view(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder. The run may still be going.")],
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port. By default, a free one.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write one self-contained file, and serve nothing.")] = None,
+    open_browser: Annotated[bool, typer.Option("--open/--no-open", help="Open the served page in a browser.")] = True,
+) -> None:
+    """Show a run's curves, failures and tokens in a page on this machine, until Ctrl-C."""
+    from rollout_cli.display import console
+    from rollout_cli.viewer import server
+    from rollout_cli.viewer.run import Run
+    from rollout_cli.viewer.saved_page import save_page
+
+    run = Run(folder)
+    if html:
+        held, total = save_page(run, html)
+        console.print(f"Wrote {html}, with {held:,} of the run's {total:,} groups")
+    else:
+        server.serve(run, port, open_browser, lambda url: console.print(f"Showing {folder} at {url} until Ctrl-C"))
+
+
+@app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     out: Annotated[Path, typer.Option(help="A new JSONL file.")],

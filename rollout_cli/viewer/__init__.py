@@ -1,0 +1,1 @@
+"""`rollout view`: a run folder as a web page, served or in one file."""

@@ -1,0 +1,110 @@
+"""Counts over the whole run: episodes, failures by cause, and dropped groups."""
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollout_cli.viewer.parts import UNREADABLE, Part, open_part, run_starts
+
+MOST_CAUSES = 100
+OTHER_CAUSES = "Other causes"
+CAUSE_LENGTH = 160
+EXAMPLE_LENGTH = 8000
+_DETAILS = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|0x[0-9a-f]+|\d+(\.\d+)*)""")
+
+Stamp = tuple[int, int, int]
+
+
+@dataclass
+class PartCounts:
+    episodes: int = 0
+    groups: int = 0
+    tokens: int = 0
+    statuses: Counter[str] = field(default_factory=Counter)
+    causes: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+
+
+class Census:
+    """Reads a part once, and again only if it was replaced."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, tuple[Stamp, PartCounts]] = {}
+        self._examples: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def count(self, path: Path) -> PartCounts | None:
+        """None for a part that cannot be read."""
+        with self._lock:
+            current = stamp(path)
+            if path not in self._known or self._known[path][0] != current:
+                try:
+                    with open_part(path) as part:
+                        self._known[path] = current, self._read(part)
+                except UNREADABLE:
+                    return None
+            return self._known[path][1]
+
+    def totals(self, paths: Iterable[Path]) -> dict[str, Any]:
+        total, unreadable = PartCounts(), []
+        for path in paths:
+            if counts := self.count(path):
+                total.episodes += counts.episodes
+                total.groups += counts.groups
+                total.statuses.update(counts.statuses)
+                total.causes.update(counts.causes)
+                total.dropped.update(counts.dropped)
+            elif path.exists():
+                unreadable.append(path.name)
+        return {
+            "episodes": total.episodes,
+            "groups": total.groups,
+            "statuses": dict(total.statuses),
+            "dropped": total.dropped.most_common(),
+            "failures": [
+                {"cause": cause, "episodes": count, "example": self._examples.get(cause)}
+                for cause, count in total.causes.most_common()
+            ],
+            "unreadable": unreadable,
+        }
+
+    def _read(self, part: Part) -> PartCounts:
+        columns = part.columns("group_id", "sample", "status", "drop_reason")
+        groups, episodes = run_starts(columns["group_id"]), run_starts(columns["group_id"], columns["sample"])
+        counts = PartCounts(len(episodes), len(groups), part.tokens)
+        counts.statuses.update(filter(None, columns["status"][episodes]))
+        counts.dropped.update(filter(None, columns["drop_reason"][groups]))
+        failed = (range(row, row + 1) for row in episodes.tolist() if columns["status"][row] not in ("ok", None))
+        for (record,) in part.records(failed, ("status", "error")):
+            counts.causes[self._file_under(record.get("error") or record["status"])] += 1
+        return counts
+
+    def _file_under(self, error: str) -> str:
+        cause = failure_cause(error)
+        if cause not in self._examples:
+            if len(self._examples) >= MOST_CAUSES:
+                return OTHER_CAUSES
+            self._examples[cause] = error[-EXAMPLE_LENGTH:]
+        return cause
+
+
+def failure_cause(error: str) -> str:
+    """The exception that ended an episode, without the numbers and quotations that differ from one to the next."""
+    _, _, last = error.partition("\nBefore that:\n")[0].rpartition("Traceback (most recent call last):\n")
+    # An exception group's own members are drawn behind bars.
+    lines = [re.sub(r"^ *\| ", "", line) for line in last.splitlines() if line.strip()] or ["No message"]
+    line = next((line for line in lines if not line[:1].isspace()), lines[-1].strip())
+    return _DETAILS.sub("…", line[: 10 * CAUSE_LENGTH])[:CAUSE_LENGTH]
+
+
+def stamp(path: Path) -> Stamp:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return 0, 0, 0
+    return status.st_ino, status.st_size, status.st_mtime_ns

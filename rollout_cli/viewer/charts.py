@@ -1,0 +1,67 @@
+"""What the page plots from metrics.jsonl."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+Metrics = dict[str, float]
+
+# A title, and a pattern for the metrics under it. What a pattern captures names the series.
+CURVES = {
+    "Reward": r"(reward)|reward/(.+)",
+    "Held-out reward": r"eval_(reward)|eval/(.+)/reward",
+    "Length in tokens": r"(length|eval_length)",
+    "Logprob gap": r"(logprob_gap|probe_gap)",
+    "Staleness in versions": r"(staleness|staleness_max)",
+    "Tokens per second": r"(tokens_per_second)",
+}
+TIMES = {
+    "Seconds per step, on the clock": r"seconds/(.+)",
+    "Seconds per episode, on average": r"episode_seconds/(.+)",
+}
+PHASES = ("generate", "train", "update", "eval", "checks", "queue", "engine", "tools", "reward", "agent")
+
+
+def read_history(path: Path) -> tuple[list[Metrics], int]:
+    """The finite numbers of each step, and how many lines were not a step's metrics."""
+    try:
+        *lines, _unfinished = path.read_bytes().split(b"\n")
+    except OSError:
+        return [], 0
+    parsed = [_numbers(line) for line in lines if line.strip()]
+    history = [metrics for metrics in parsed if "step" in metrics]
+    for metrics in history:
+        if "tokens" in metrics and metrics.get("seconds/generate"):
+            metrics.setdefault("tokens_per_second", metrics["tokens"] / metrics["seconds/generate"])
+    return history, len(parsed) - len(history)
+
+
+def charts(history: list[Metrics], patterns: dict[str, str]) -> list[dict[str, Any]]:
+    """Those that have a value to show."""
+    keys = dict.fromkeys(key for metrics in history for key in metrics)
+    found = []
+    for title, pattern in patterns.items():
+        names = {key: match[match.lastindex or 0] for key in keys if (match := re.fullmatch(pattern, key))}
+        series = [
+            {"name": names[key], "points": [(metrics["step"], metrics[key]) for metrics in history if key in metrics]}
+            for key in sorted(names, key=_place)
+        ]
+        if series:
+            found.append({"title": title, "series": series})
+    return found
+
+
+def _place(key: str) -> tuple[bool, int]:
+    """Totals come before their parts, and phases in the order in which they happen."""
+    name = key.partition("/")[2]
+    return bool(name), PHASES.index(name) if name in PHASES else len(PHASES)
+
+
+def _numbers(line: bytes) -> Metrics:
+    try:
+        items = json.loads(line).items()
+        return {key: value for key, value in items if type(value) in (int, float) and math.isfinite(value)}
+    except (ValueError, AttributeError, OverflowError):
+        return {}

@@ -1,0 +1,84 @@
+"""A group's records in the shape that the page draws."""
+
+import itertools
+import json
+from collections.abc import Container
+from typing import Any
+
+from rollout_cli.viewer.parts import Record
+from rollout_cli.viewer.token_text import TokenText
+
+GROUP_COLUMNS = ("group_id", "step", "split", "drop_reason", "task_id", "task_set", "task")
+EPISODE_COLUMNS = ("sample", "status", "error", "reward", "stop_reason", "messages", "tools")
+ROW_COLUMNS = ("text", "finish_reason", "temperature", "token_ids", "logprobs", "versions")
+TURN_COLUMNS = ("turn_ends", "turn_numbers", "turn_rewards")
+COLUMNS = (*GROUP_COLUMNS, *EPISODE_COLUMNS, *ROW_COLUMNS, *TURN_COLUMNS, "reward_parts", "loss_mask")
+
+
+def describe_group(records: list[Record], passing: Container[int] | None, text: TokenText | None) -> dict[str, Any]:
+    """`passing` has the samples that pass the filters. None is for all."""
+    task = _parse(records[0].get("task"))
+    fields = task if isinstance(task, dict) else {} if task is None else {"task": task}
+    return {
+        **{name: records[0].get(name) for name in GROUP_COLUMNS},
+        # As text, because JavaScript would round a long integer.
+        "task_fields": [(name, _as_text(value)) for name, value in fields.items()],
+        "episodes": [
+            {**_episode(list(own), text), "passes": passing is None or sample in passing}
+            for sample, own in itertools.groupby(records, lambda record: record.get("sample"))
+        ],
+    }
+
+
+def _episode(records: list[Record], text: TokenText | None) -> dict[str, Any]:
+    last = records[-1]
+    reward_parts, messages = _parse(last.get("reward_parts")), _parse(last.get("messages"))
+    return {
+        **{name: last.get(name) for name in EPISODE_COLUMNS},
+        "reward_parts": reward_parts if isinstance(reward_parts, dict) else {},
+        "conversation": list(map(_message, messages)) if isinstance(messages, list) else [],
+        "rows": [_row(record, text) for record in records if record.get("token_ids") or record.get("text")],
+    }
+
+
+def _message(message: Any) -> tuple[str, str]:
+    if not isinstance(message, dict):
+        return "message", _as_text(message)
+    shown = (message.get(name) for name in ("reasoning_content", "content", "tool_calls"))
+    return str(message.get("role")), "\n".join(_as_text(value) for value in shown if value)
+
+
+def _row(record: Record, text: TokenText | None) -> dict[str, Any]:
+    token_ids = record.get("token_ids") or []
+    segments = _segments(record, len(token_ids))
+    return {
+        **{name: record.get(name) for name in ROW_COLUMNS},
+        "logprobs": [value and float(f"{value:.5g}") for value in record.get("logprobs") or ()],
+        "pieces": text and text.pieces(token_ids, {segment["end"] for segment in segments}),
+        "segments": segments,
+    }
+
+
+def _segments(record: Record, length: int) -> list[dict[str, Any]]:
+    """The stretches of a row that the model read, and the turns that it sampled."""
+    mask = record.get("loss_mask") or [0] * length
+    columns = (record.get(name) or () for name in TURN_COLUMNS)
+    turns = {end: {"turn": number, "reward": reward} for end, number, reward in itertools.zip_longest(*columns)}
+    ends = [end for end in range(1, length + 1) if end == length or end in turns or mask[end] != mask[end - 1]]
+    return [
+        {"start": start, "end": end, "sampled": bool(mask[start]), **turns.get(end, {})}
+        for start, end in itertools.pairwise([0, *ends])
+    ]
+
+
+def _parse(text: str | None) -> Any:
+    try:
+        return json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return text
+
+
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    # JSON can spell a lone surrogate, which UTF-8 cannot.
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,33 @@
+"""Puts the page together. It is one document, whether served or saved, and may run only its own script."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from string import Template
+
+SCRIPTS = ("dom.js", "source.js", "charts.js", "tokens.js", "groups.js", "app.js")
+# How a saved page is told from someone else's file.
+SIGNATURE = '<meta name="generator" content="rollout view">'
+
+
+def render_page(saved_run: bytes | None = None) -> str:
+    """With `saved_run`, which is JSON, the page shows that and asks no server."""
+    script, style = "\n".join(['"use strict";', *map(_read, SCRIPTS)]), _read("style.css")
+    server = "none" if saved_run else "self"
+    policy = (
+        f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:; "
+        f"connect-src '{server}'; base-uri 'none'; form-action 'none'; "
+        "require-trusted-types-for 'script'"
+    )
+    # Without a "<", no text can end the element or open a comment in it.
+    data = (saved_run or b"null").decode().replace("<", "\\u003c")
+    page = Template(_read("index.html"))
+    return page.substitute(signature=SIGNATURE, policy=policy, style=style, script=script, data=data)
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / "static" / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

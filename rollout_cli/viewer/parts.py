@@ -1,0 +1,81 @@
+"""Reads trajectory parts a batch at a time, so that memory does not grow with a part's size."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+Record = dict[str, Any]
+# A running job may move a part away at any time, and a copied folder may hold a broken one.
+UNREADABLE = (OSError, pa.ArrowException)
+BATCH_VALUES = 500_000
+BATCH_ROWS = 1024
+
+
+class Part:
+    """One open file. Everything read from it agrees, even if the run replaces the part meanwhile."""
+
+    def __init__(self, file: pq.ParquetFile) -> None:
+        self._file = file
+        self._names = set(file.schema_arrow.names)
+        self.rows: int = file.metadata.num_rows
+        row_groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+        # The longest column is one of those with a value for each token.
+        self.tokens: int = sum(
+            max(group.column(index).num_values for index in range(group.num_columns)) for group in row_groups
+        )
+
+    def columns(self, *names: str) -> dict[str, NDArray[Any]]:
+        """Whole columns of short values. One that the part lacks is all None."""
+        table = self._file.read([name for name in names if name in self._names], use_threads=False)
+        return {
+            name: _as_array(table[name]) if name in self._names else np.full(self.rows, None, object) for name in names
+        }
+
+    def batches(self, names: Iterable[str]) -> Iterator[pa.RecordBatch]:
+        size = max(1, min(BATCH_ROWS, BATCH_VALUES * self.rows // max(self.tokens, 1)))
+        present = [name for name in names if name in self._names]
+        yield from self._file.iter_batches(size, columns=present, use_threads=False)
+
+    def records(self, spans: Iterable[range], names: Iterable[str]) -> Iterator[list[Record]]:
+        """The records of each span of rows. Spans are in order, and nothing past the last one is read."""
+        batches, batch, start, end = self.batches(names), None, 0, 0
+        for span in spans:
+            found: list[Record] = []
+            while (position := span.start + len(found)) < span.stop:
+                if batch is None or position >= end:
+                    batch = next(batches)
+                    start, end = end, end + batch.num_rows
+                else:
+                    found += batch.slice(position - start, span.stop - position).to_pylist()
+            yield found
+
+
+@contextmanager
+def open_part(path: Path) -> Iterator[Part]:
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield Part(file)
+
+
+def run_starts(*keys: NDArray[Any]) -> NDArray[np.intp]:
+    """The first row of each run of equal keys. A part keeps a group's rows together, and an episode's."""
+    starts = np.zeros(len(keys[0]), bool)
+    starts[:1] = True
+    for key in keys:
+        starts[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(starts)
+
+
+def spans_from(starts: NDArray[np.intp], rows: int) -> list[range]:
+    edges = [*starts.tolist(), rows]
+    return list(map(range, edges, edges[1:]))
+
+
+def _as_array(column: pa.ChunkedArray) -> NDArray[Any]:
+    # `to_numpy` imports pandas where it is installed, which would delay the first page.
+    return np.array(column.to_pylist(), object)
