@@ -155,11 +155,13 @@ def view(
     open_browser: Annotated[bool, typer.Option("--open/--no-open", help="Open the served page in a browser.")] = True,
 ) -> None:
     """Show a run's curves, failures and tokens in a page on this machine, until Ctrl-C."""
+    from rollout.errors import require
     from rollout_cli.display import console
     from rollout_cli.viewer import server
     from rollout_cli.viewer.run import Run
     from rollout_cli.viewer.saved_page import save_page
 
+    require(not (html and port), "--html serves nothing: leave out --port")
     run = Run(folder)
     if html:
         held, total = save_page(run, html)

@@ -12,9 +12,9 @@ Metrics = dict[str, float]
 CURVES = {
     "Reward": r"(reward)|reward/(.+)",
     "Held-out reward": r"eval_(reward)|eval/(.+)/reward",
-    "Length in tokens": r"(length|eval_length)",
-    "Logprob gap": r"(logprob_gap|probe_gap)",
-    "Staleness in versions": r"(staleness|staleness_max)",
+    "Length in tokens": r"(length)|(eval_length)",
+    "Logprob gap": r"(logprob_gap)|(probe_gap)",
+    "Staleness in versions": r"(staleness)|(staleness_max)",
     "Tokens per second": r"(tokens_per_second)",
 }
 TIMES = {
@@ -43,20 +43,21 @@ def charts(history: list[Metrics], patterns: dict[str, str]) -> list[dict[str, A
     keys = dict.fromkeys(key for metrics in history for key in metrics)
     found = []
     for title, pattern in patterns.items():
-        names = {key: match[match.lastindex or 0] for key in keys if (match := re.fullmatch(pattern, key))}
-        series = [
-            {"name": names[key], "points": [(metrics["step"], metrics[key]) for metrics in history if key in metrics]}
-            for key in sorted(names, key=_place)
-        ]
+        matches = sorted(filter(None, (re.fullmatch(pattern, key) for key in keys)), key=_place)
+        series = [{"name": match[match.lastindex or 0], "points": _points(history, match.string)} for match in matches]
         if series:
             found.append({"title": title, "series": series})
     return found
 
 
-def _place(key: str) -> tuple[bool, int]:
-    """Totals come before their parts, and phases in the order in which they happen."""
-    name = key.partition("/")[2]
-    return bool(name), PHASES.index(name) if name in PHASES else len(PHASES)
+def _points(history: list[Metrics], key: str) -> list[tuple[float, float]]:
+    return [(metrics["step"], metrics[key]) for metrics in history if key in metrics]
+
+
+def _place(match: re.Match[str]) -> tuple[int, int]:
+    """Series come in the pattern's order, and phases in the order in which they happen."""
+    name = match.string.partition("/")[2]
+    return match.lastindex or 0, PHASES.index(name) if name in PHASES else len(PHASES)
 
 
 def _numbers(line: bytes) -> Metrics:

@@ -45,7 +45,7 @@ def _message(message: Any) -> tuple[str, str]:
     if not isinstance(message, dict):
         return "message", _as_text(message)
     shown = (message.get(name) for name in ("reasoning_content", "content", "tool_calls"))
-    return str(message.get("role")), "\n".join(_as_text(value) for value in shown if value)
+    return _as_text(message.get("role")), "\n".join(_as_text(value) for value in shown if value)
 
 
 def _row(record: Record, text: TokenText | None) -> dict[str, Any]:

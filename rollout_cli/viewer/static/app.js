@@ -120,7 +120,7 @@ async function follow() {
   for (;;) {
     try {
       const now = await source.revision();
-      showConnection("live", "good");
+      showConnection("connected", "good");
       const newParts = now.parts !== seen.parts;
       await Promise.all([
         now.metrics !== seen.metrics && showOverview(),

@@ -37,7 +37,7 @@ function axes(width, [first, last], [low, high]) {
       shape("text", { x: PLOT.left - 6, y: y(level) + 3, "text-anchor": "end" }, formatNumber(level, 4)),
     );
   }
-  for (const step of ticks(first, last, width / 60, 1).filter((step) => step >= first && step <= last)) {
+  for (const step of ticks(first, last, width / 45, 1).filter((step) => step >= first && step <= last)) {
     svg.append(shape("text", { x: x(step), y: PLOT.height - 4, "text-anchor": "middle" }, String(step)));
   }
   return { svg, x, y };

@@ -16,6 +16,7 @@ function episodeCard(episode, meanReward, mode) {
   const { reward, rows, status } = episode;
   const turns = rows.flatMap((row) => row.segments.filter((segment) => segment.sampled));
   const length = turns.reduce((sum, { start, end }) => sum + end - start, 0);
+  const finish = rows.at(-1)?.finish_reason;
   const standing = Math.abs(reward - meanReward) < 1e-9 ? "" : reward > meanReward ? "good" : "poor";
   const heading = element(
     "div",
@@ -23,7 +24,7 @@ function episodeCard(episode, meanReward, mode) {
     element("b", "", `#${episode.sample}`),
     reward != null && badge(`reward ${formatNumber(reward)}`, standing),
     status && status !== "ok" && badge(status, "failed"),
-    element("span", "quiet", [counted(length, "token"), rows.at(-1)?.finish_reason].filter(Boolean).join(" · ")),
+    element("span", "quiet", [counted(length, "token"), finish && `finish: ${finish}`].filter(Boolean).join(" · ")),
   );
   const facts = Object.entries(episode.reward_parts).map(([name, value]) => `${name} ${formatNumber(value)}`);
   if (episode.stop_reason) facts.push(`stop reason: ${episode.stop_reason}`);
