@@ -25,6 +25,14 @@ PROMPT_TOKENS = 100
 REPLY_TOKENS = (200, 600)
 NEEDLE = "a needle in the oldest part"
 ERROR = 'Traceback (most recent call last):\n  File "agent.py", line 9, in agent\nTimeoutError: no answer in {} s\n'
+# Playwright's own waits look only twice a second. The frame after the one that has the element follows its paint.
+PAINTED = """async (selector) => {
+    const deadline = performance.now() + 300000;
+    do await new Promise(requestAnimationFrame);
+    while (!document.querySelector(selector) && performance.now() < deadline);
+    await new Promise(requestAnimationFrame);
+    if (!document.querySelector(selector)) throw new Error(`${selector} never appeared`);
+}"""
 
 
 def write_run(folder: Path, trajectories: int, parts: int, tokenizer_file: str) -> None:
@@ -63,20 +71,19 @@ def write_run(folder: Path, trajectories: int, parts: int, tokenizer_file: str) 
 def measure(browser, folder: Path) -> dict[str, float]:
     """The browser is already open. The clock starts before the command does."""
     with browser.new_page(viewport={"width": 1440, "height": 1000}) as page:
-        page.set_default_timeout(300_000)
         start = time.perf_counter()
         with view_command(folder) as (process, url):
             figures = {"listening, s": time.perf_counter() - start}
             page.goto(url)
-            page.locator(".token").first.wait_for()
-            page.locator("#curves .legend").first.wait_for()
+            page.evaluate(PAINTED, ".token")
+            page.evaluate(PAINTED, "#curves .legend")
             figures["first page, s"] = time.perf_counter() - start
-            page.locator("#counts:not(:empty)").wait_for()
+            page.evaluate(PAINTED, "#counts:not(:empty)")
             figures["failures counted, s"] = time.perf_counter() - start
             for name, text in (("search for the run's far end", NEEDLE), ("search with many hits", "TimeoutError")):
                 start = time.perf_counter()
                 page.fill("[name=text]", text)
-                page.locator("#groups[aria-busy=false] .group").first.wait_for()
+                page.evaluate(PAINTED, "#groups[aria-busy=false] .group")
                 figures[f"{name}, s"] = time.perf_counter() - start
             status = Path(f"/proc/{process.pid}/status").read_text()
             figures["server's peak memory, MB"] = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6

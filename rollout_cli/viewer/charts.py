@@ -1,10 +1,11 @@
 """What the page plots from metrics.jsonl."""
 
-import json
-import math
+import itertools
 import re
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 Metrics = dict[str, float]
 
@@ -21,11 +22,12 @@ TIMES = {
     "Seconds per step, on the clock": r"seconds/(.+)",
     "Seconds per episode, on average": r"episode_seconds/(.+)",
 }
+NUMBERS = (int, float)
 PHASES = ("generate", "train", "update", "eval", "checks", "queue", "engine", "tools", "reward", "agent")
 
 
 def read_history(path: Path) -> tuple[list[Metrics], int]:
-    """The finite numbers of each step, and how many lines were not a step's metrics."""
+    """The numbers of each step, and how many lines were not a step's metrics."""
     try:
         *lines, _unfinished = path.read_bytes().split(b"\n")
     except OSError:
@@ -40,7 +42,7 @@ def read_history(path: Path) -> tuple[list[Metrics], int]:
 
 def charts(history: list[Metrics], patterns: dict[str, str]) -> list[dict[str, Any]]:
     """Those that have a value to show."""
-    keys = dict.fromkeys(key for metrics in history for key in metrics)
+    keys = dict.fromkeys(itertools.chain.from_iterable(history))
     found = []
     for title, pattern in patterns.items():
         matches = sorted(filter(None, (re.fullmatch(pattern, key) for key in keys)), key=_place)
@@ -62,7 +64,7 @@ def _place(match: re.Match[str]) -> tuple[int, int]:
 
 def _numbers(line: bytes) -> Metrics:
     try:
-        items = json.loads(line).items()
-        return {key: value for key, value in items if type(value) in (int, float) and math.isfinite(value)}
-    except (ValueError, AttributeError, OverflowError):
+        metrics = msgspec.json.decode(line, type=dict)
+    except (msgspec.DecodeError, UnicodeError):
         return {}
+    return {key: value for key, value in metrics.items() if type(value) in NUMBERS}

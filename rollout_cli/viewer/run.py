@@ -1,5 +1,6 @@
 """Answers the page's questions about a run folder. It only reads, and takes no lock."""
 
+import os
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,7 +57,12 @@ class Run:
 
     def revision(self) -> dict[str, str]:
         """Values that change when the metrics do, and when the parts do."""
-        parts = tuple((path.name, stamp(path)) for path in self.parts())
+        try:
+            # A replaced part is a new file, and a listing tells that without a call for each.
+            with os.scandir(self.folder / "trajectories") as entries:
+                parts = frozenset((entry.name, entry.inode()) for entry in entries if not entry.name.startswith("."))
+        except OSError:
+            parts = frozenset()
         return {"metrics": str(stamp(self._metrics)), "parts": str(hash(parts))}
 
     def overview(self) -> dict[str, Any]:

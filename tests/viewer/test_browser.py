@@ -167,6 +167,13 @@ def test_pages_of_a_generate_run_without_a_tokenizer(show, writer, form):
     assert len(texts(page, ".id")) == 32
 
 
+def test_a_page_of_long_episodes_fills_in(show, writer):
+    writer.write_part(1, "train", 1, [[episode("g", sample, str(sample) * 900) for sample in range(8)]])
+    page = show(writer.path, "saved")
+    page.wait_for_selector(".episode:last-child .sampled", state="attached")
+    assert texts(page, ".sampled .text") == [str(sample) * 900 for sample in range(8)]
+
+
 def test_a_saved_page_says_when_it_is_a_selection(show, filled, monkeypatch):
     monkeypatch.setattr(saved_page, "MOST_EPISODES", 4)
     assert "holds 2 of the run's 4 groups" in show(filled.path, "saved").text_content("#notes")

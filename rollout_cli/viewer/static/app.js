@@ -65,7 +65,8 @@ async function showTotals() {
 function drawGroups() {
   if (!state.page) return;
   const { groups, next } = state.page;
-  const panels = groups.map((group) => groupPanel(group, byId("mode").value));
+  const fill = gradualFiller();
+  const panels = groups.map((group) => groupPanel(group, byId("mode").value, fill));
   byId("groups").replaceChildren(...(panels.length ? panels : [element("p", "empty quiet", "No groups to show.")]));
   byId("previous").disabled = state.starts.length === 1;
   byId("next").disabled = !next;
