@@ -23,7 +23,7 @@ function button(className, label, onclick) {
 function formatNumber(value, digits = 3) {
   if (typeof value !== "number") return value == null ? "none" : String(value);
   const size = Math.abs(value);
-  if (size >= 10 ** digits) return Math.round(value).toLocaleString("en-US");
+  if (size >= 1000) return Math.round(value).toLocaleString("en-US");
   if (size > 0 && size < 0.001) return Number(value.toPrecision(2)).toExponential();
   return String(Number(value.toPrecision(digits)));
 }

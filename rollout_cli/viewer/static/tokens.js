@@ -9,9 +9,8 @@ const tokenSpans = new WeakMap();
 
 // Control characters would be invisible, and direction overrides would reorder the text around them.
 function visible(text) {
-  return text
-    .replace(/[\x00-\x08\x0b-\x1f]/g, (character) => String.fromCharCode(0x2400 + character.charCodeAt(0)))
-    .replace(/[\u202a-\u202e\u2066-\u2069]/g, (character) => `<U+${character.charCodeAt(0).toString(16)}>`);
+  const spelled = (character) => `<U+${character.charCodeAt(0).toString(16).toUpperCase().padStart(4, "0")}>`;
+  return text.replace(/[\x00-\x08\x0b-\x1f\u202a-\u202e\u2066-\u2069]/g, spelled);
 }
 
 // Tokens that make one character together are one cluster.
