@@ -174,6 +174,13 @@ def test_a_page_of_long_episodes_fills_in(show, writer):
     assert texts(page, ".sampled .text") == [str(sample) * 900 for sample in range(8)]
 
 
+def test_a_long_curve_is_thinned_and_keeps_its_spike(show, writer):
+    writer.replace_metrics({"step": step, "logprob_gap": float(step == 1234)} for step in range(5000))
+    points = show(writer.path, "saved").get_attribute("#curves polyline", "points").split()
+    assert len(points) < 1000
+    assert len({point.split(",")[1] for point in points}) == 2
+
+
 def test_a_saved_page_says_when_it_is_a_selection(show, filled, monkeypatch):
     monkeypatch.setattr(saved_page, "MOST_EPISODES", 4)
     assert "holds 2 of the run's 4 groups" in show(filled.path, "saved").text_content("#notes")

@@ -43,12 +43,24 @@ function axes(width, [first, last], [low, high]) {
   return { svg, x, y };
 }
 
+// Thousands of points are slow to paint. Each stretch keeps its lowest and its highest, so that no spike is lost.
+function thinned(points, stretches) {
+  const size = Math.ceil(points.length / stretches);
+  if (size <= 2) return points;
+  const kept = [points[0]];
+  for (let start = 0; start < points.length; start += size) {
+    const byValue = points.slice(start, start + size).sort((a, b) => a[1] - b[1]);
+    kept.push(...[byValue[0], byValue.at(-1)].sort((a, b) => a[0] - b[0]));
+  }
+  return [...kept, points.at(-1)];
+}
+
 function drawCurves(series, steps, width) {
   const values = series.flatMap(({ points }) => points.map(([, value]) => value));
   const plot = axes(width, [steps[0], steps.at(-1)], extent(values));
   // Backwards, so that the first series lies on top.
   for (const [index, { points }] of [...series.entries()].reverse()) {
-    const placed = points.map(([step, value]) => [plot.x(step).toFixed(1), plot.y(value).toFixed(1)]);
+    const placed = thinned(points, Math.max(1, width / 3)).map(([step, value]) => [plot.x(step).toFixed(1), plot.y(value).toFixed(1)]);
     plot.svg.append(shape("polyline", { class: "curve", points: placed.join(" "), stroke: colour(index) }));
     if (points.length > MOST_DOTS) continue;
     for (const [cx, cy] of placed) plot.svg.append(shape("circle", { cx, cy, r: 2, fill: colour(index) }));
