@@ -10,7 +10,7 @@ SCRIPTS = ("dom.js", "source.js", "charts.js", "tokens.js", "groups.js", "app.js
 SIGNATURE = '<meta name="generator" content="rollout view">'
 
 
-def render_page(saved_run: bytes | None = None) -> str:
+def render_page(saved_run: bytes | None = None) -> bytes:
     """With `saved_run`, which is JSON, the page shows that and asks no server."""
     script, style = "\n".join(['"use strict";', *map(_read, SCRIPTS)]), _read("style.css")
     server = "none" if saved_run else "self"
@@ -20,9 +20,10 @@ def render_page(saved_run: bytes | None = None) -> str:
         "require-trusted-types-for 'script'"
     )
     # Without a "<", no text can end the element or open a comment in it.
-    data = (saved_run or b"null").decode().replace("<", "\\u003c")
-    page = Template(_read("index.html"))
-    return page.substitute(signature=SIGNATURE, policy=policy, style=style, script=script, data=data)
+    data = (saved_run or b"null").replace(b"<", b"\\u003c")
+    # The data stays in bytes: as a string with one emoji, it would take four times the memory.
+    fields = {"signature": SIGNATURE, "policy": policy, "style": style, "script": script}
+    return data.join(Template(half).substitute(fields).encode() for half in _read("index.html").split("$data"))
 
 
 def _read(name: str) -> str:

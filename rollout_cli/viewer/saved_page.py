@@ -34,7 +34,7 @@ def save_page(run: Run, target: Path) -> tuple[int, int]:
                     groups.append(msgspec.Raw(group))
                     size += len(group)
             saved = {"overview": run.overview(), "totals": totals, "groups": groups}
-            partial.write_text(render_page(msgspec.json.encode(saved)), encoding="utf-8")
+            partial.write_bytes(render_page(msgspec.json.encode(saved)))
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from None
     return len(groups), totals["groups"]

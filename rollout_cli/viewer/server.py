@@ -65,7 +65,7 @@ def _application(run: Run) -> web.Application:
     document = render_page()
 
     async def page(_: web.Request) -> web.Response:
-        return web.Response(text=document, content_type="text/html")
+        return web.Response(body=document, content_type="text/html", charset="utf-8")
 
     async def revision(_: web.Request) -> web.Response:
         return await _answer(lambda _: run.revision())
