@@ -4,7 +4,7 @@ VENV ?= .venv
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout
 BIN = $(VENV)/bin
 
-.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-docs
+.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-docs test-browser
 .PHONY: benchmark-client benchmark-vllm benchmark-trl
 
 install: $(VENV)/.installed
@@ -42,6 +42,10 @@ test-trainers: install
 test-docs: install
 	sh tests/environments/trainers.sh $(BIN)/python $(VENV)/trainers
 	$(VENV)/trainers/bin/python -m pytest -m docs $(ARGS)
+
+test-browser: install
+	sh tests/environments/browser.sh $(BIN)/python
+	$(BIN)/pytest -m browser tests/viewer $(ARGS)
 
 test-faults: install
 	$(BIN)/pytest -m faults $(ARGS)

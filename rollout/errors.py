@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+CAUSE_LENGTH = 160
+_DETAILS = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|0x[0-9a-f]+|\d+(\.\d+)*)""")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -76,11 +78,13 @@ def last_line(traceback: str) -> str:
     return printable(traceback.strip().rpartition("\n")[2])
 
 
-def failure_cause(traceback: str) -> str:
-    """The last exception's type and first line, without the numbers that would tell like failures apart."""
-    raised = re.findall(r"^[ +|]+.*\n([A-Za-z_][\w.]*(?::.*)?)$", traceback, re.MULTILINE)
-    kind, colon, message = (raised[-1] if raised else last_line(traceback)).partition(":")
-    return printable(kind.rpartition(".")[2] + colon + re.sub(r"\d+(?:\.\d+)*", "N", message))[:120]
+def failure_cause(error: str) -> str:
+    """The exception that ended an episode, without the numbers and quotations that differ from one to the next."""
+    _, _, last = error.partition("\nBefore that:\n")[0].rpartition("Traceback (most recent call last):\n")
+    # An exception group's own members are drawn behind bars.
+    lines = [re.sub(r"^ *\| ", "", line) for line in last.splitlines() if line.strip()] or ["No message"]
+    line = next((line for line in lines if not line[:1].isspace()), lines[-1].strip())
+    return _DETAILS.sub("…", line[: 10 * CAUSE_LENGTH])[:CAUSE_LENGTH]
 
 
 def printable(text: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.errors import failure_cause
+from rollout.errors import failure_cause, printable
 from rollout.records import Group
 from rollout.summary import Summary, pass_at_k
 
@@ -45,4 +45,4 @@ class Report:
         lines.append(f"Length     mean {metrics['length']:.1f}, median {median:.0f}, p99 {high:.0f}, max {longest:.0f}")
         lines.append(f"Truncated  {metrics['truncated']:.1%}")
         lines.append(f"Failed     {metrics['failed']}")
-        return lines + [f"  {count} x {cause}" for cause, count in self._causes.most_common(CAUSES_SHOWN)]
+        return lines + [f"  {count} x {printable(cause)}" for cause, count in self._causes.most_common(CAUSES_SHOWN)]

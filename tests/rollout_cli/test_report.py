@@ -27,4 +27,4 @@ def test_like_failures_are_counted_together_and_stay_text():
     report = Report(1)
     errors = [ValueError(f"row {number} says \x1b[2J[red]\nand more") for number in (1, 22)] + [TimeoutError()]
     report.add([episode(row([1], [2])), *(episode(error=raised(error)) for error in errors)])
-    assert report.lines()[-2:] == ["  2 x ValueError: row N says \\x1b[NJ[red]", "  1 x TimeoutError"]
+    assert report.lines()[-2:] == ["  2 x ValueError: row … says \\x1b[…J[red]", "  1 x TimeoutError"]

@@ -1,0 +1,70 @@
+"""What the page plots from metrics.jsonl."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+Metrics = dict[str, float]
+
+# A title, and a pattern for the metrics under it. What a pattern captures names the series.
+CURVES = {
+    "Reward": r"(reward)|reward/(.+)",
+    "Held-out reward": r"eval_(reward)|eval/(.+)/reward",
+    "Length in tokens": r"(length)|(eval_length)",
+    "Logprob gap": r"(logprob_gap)|(probe_gap)",
+    "Staleness in versions": r"(staleness)|(staleness_max)",
+    "Tokens per second": r"(tokens_per_second)",
+}
+TIMES = {
+    "Seconds per step, on the clock": r"seconds/(.+)",
+    "Seconds per episode, on average": r"episode_seconds/(.+)",
+}
+NUMBERS = (int, float)
+PHASES = ("generate", "train", "update", "eval", "checks", "queue", "engine", "tools", "reward", "agent")
+
+
+def read_history(path: Path) -> tuple[list[Metrics], int]:
+    """The numbers of each step, and how many lines were not a step's metrics."""
+    try:
+        *lines, _unfinished = path.read_bytes().split(b"\n")
+    except OSError:
+        return [], 0
+    parsed = [_numbers(line) for line in lines if line.strip()]
+    history = [metrics for metrics in parsed if "step" in metrics]
+    for metrics in history:
+        if "tokens" in metrics and metrics.get("seconds/generate"):
+            metrics.setdefault("tokens_per_second", metrics["tokens"] / metrics["seconds/generate"])
+    return history, len(parsed) - len(history)
+
+
+def charts(history: list[Metrics], patterns: dict[str, str]) -> list[dict[str, Any]]:
+    """Those that have a value to show."""
+    keys = dict.fromkeys(itertools.chain.from_iterable(history))
+    found = []
+    for title, pattern in patterns.items():
+        matches = sorted(filter(None, (re.fullmatch(pattern, key) for key in keys)), key=_place)
+        series = [{"name": match[match.lastindex or 0], "points": _points(history, match.string)} for match in matches]
+        if series:
+            found.append({"title": title, "series": series})
+    return found
+
+
+def _points(history: list[Metrics], key: str) -> list[tuple[float, float]]:
+    return [(metrics["step"], metrics[key]) for metrics in history if key in metrics]
+
+
+def _place(match: re.Match[str]) -> tuple[int, int]:
+    """Series come in the pattern's order, and phases in the order in which they happen."""
+    name = match.string.partition("/")[2]
+    return match.lastindex or 0, PHASES.index(name) if name in PHASES else len(PHASES)
+
+
+def _numbers(line: bytes) -> Metrics:
+    try:
+        metrics = msgspec.json.decode(line, type=dict)
+    except (msgspec.DecodeError, UnicodeError):
+        return {}
+    return {key: value for key, value in metrics.items() if type(value) in NUMBERS}

@@ -1,0 +1,34 @@
+"""Puts the page together. It is one document, whether served or saved, and may run only its own script."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from string import Template
+
+SCRIPTS = ("dom.js", "source.js", "charts.js", "tokens.js", "groups.js", "app.js")
+# How a saved page is told from someone else's file.
+SIGNATURE = '<meta name="generator" content="rollout view">'
+
+
+def render_page(saved_run: bytes | None = None) -> bytes:
+    """With `saved_run`, which is JSON, the page shows that and asks no server."""
+    script, style = "\n".join(['"use strict";', *map(_read, SCRIPTS)]), _read("style.css")
+    server = "none" if saved_run else "self"
+    policy = (
+        f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; img-src data:; "
+        f"connect-src '{server}'; base-uri 'none'; form-action 'none'; "
+        "require-trusted-types-for 'script'"
+    )
+    # Without a "<", no text can end the element or open a comment in it.
+    data = (saved_run or b"null").replace(b"<", b"\\u003c")
+    # The data stays in bytes: as a string with one emoji, it would take four times the memory.
+    fields = {"signature": SIGNATURE, "policy": policy, "style": style, "script": script}
+    return data.join(Template(half).substitute(fields).encode() for half in _read("index.html").split("$data"))
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / "static" / name).read_text(encoding="utf-8")
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
