@@ -128,7 +128,7 @@ def generate(
     reader = TaskReader(
         play,
         model,
-        chat_template and str(chat_template),
+        chat_template,
         max_model_len,
         template,
         max_prompt_tokens,

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from rollout import ContextFullError, Task, read_tasks
 from rollout.model import Model, read_chat_template, read_model_config
@@ -26,7 +27,7 @@ class TaskReader:
 
     play: Play
     model: str
-    chat_template: str | None
+    chat_template: str | Path | None
     context_length: int | None
     template: str | None
     max_prompt_tokens: int | None

@@ -73,7 +73,7 @@ def train(
         out.write_tokenizer(client._client._model.tokenizer)
         if checkpoint:
             trainer.load_checkpoint(checkpoint)
-        options = schedule.stream_options() | {"start": start and start.position}
+        options = schedule._stream_options() | {"start": start and start.position}
         stream = stack.enter_context(
             client.stream(_trainable(agent), tasks, sampling=sampling, epochs=None, shuffle=True, **options)
         )
@@ -155,7 +155,7 @@ class _Run:
             self._evaluate_if_due()
             with uninterrupted("this step is saved"):
                 self._write_metrics()
-                if self._schedule.is_due(step, self._schedule.checkpoint_every):
+                if self._schedule._is_due(step, self._schedule.checkpoint_every):
                     self._save_checkpoint()
             yield self._metrics
 
@@ -239,7 +239,7 @@ class _Run:
 
     def _evaluate_if_due(self) -> None:
         schedule = self._schedule
-        if self._evaluation.sets and schedule.is_due(self._step, schedule.eval_every):
+        if self._evaluation.sets and schedule._is_due(self._step, schedule.eval_every):
             with self._timed("eval"):
                 self._metrics |= self._evaluation.run(self._client, self._agent, self._step, schedule, self._folder)
 

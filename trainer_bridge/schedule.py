@@ -57,11 +57,11 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be above 0, not {value}")
 
-    def stream_options(self) -> dict[str, Any]:
+    def _stream_options(self) -> dict[str, Any]:
         sizes = ("steps", "group_size", "groups_per_step", "max_staleness", "drop_equal_rewards", "max_refills")
         return {name: getattr(self, name) for name in (*sizes, "max_failed_share", "episode_timeout", "seed")}
 
-    def is_due(self, step: int, every: int) -> bool:
+    def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.steps
 
 

@@ -39,7 +39,8 @@ def describe_class(name, value, is_made_by_users):
         yield from describe_function(name, value)
     else:
         yield f"class {name}"
-    for member_name, member in sorted(vars(value).items()):
+    ours = [base for base in value.__mro__ if base.__module__.startswith(PACKAGES)]
+    for member_name in sorted({own for base in ours for own in vars(base)}):
         if not member_name.startswith("_"):
             member = getattr(value, member_name)
             if inspect.isroutine(member):

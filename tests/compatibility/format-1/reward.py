@@ -1,0 +1,2 @@
+def score(task, completion):
+    return {"low": float((completion.token_ids < 192).mean())}
