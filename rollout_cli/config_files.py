@@ -4,7 +4,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 from msgspec.structs import FieldInfo
@@ -119,7 +119,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     require(equals, f"{COMMAND_LINE}: {override!r} is not key=value, like steps=20")
     key_type = FIELDS[key][1].type if key in FIELDS else None
-    takes_text = str in (key_type, *get_args(key_type)) and not (key in TASK_KEYS and text.startswith("["))
+    takes_text = key_type in (str, str | None) or (key.startswith(TASK_KEYS) and not text.startswith(("[", "{")))
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

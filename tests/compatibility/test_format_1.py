@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 from engine_launcher.conformance.models import Reference
-from rollout import best_chats, read_run
+from rollout import read_run
 from tests.rollout_cli.test_commands import metrics_of, rollout
 from trainer_bridge import collate
 
@@ -28,7 +28,7 @@ def test_it_opens_whole(folder):
     groups = list(read_run(folder / "run", steps=[1]))
     assert [len(group) for group in groups] == [2, 2] and len(collate(groups)) == 4
     assert len(pandas.read_parquet(folder / "run" / "trajectories")) == 10
-    assert len(best_chats(groups)) == 2
+    assert groups[0][0].messages[0] == {"role": "user", "content": "What is 2 + 1?"}
     for split, step, weights in (("train", 1, "model"), ("eval", 2, "run/checkpoints/step-000002")):
         (row,) = next(read_run(folder / "run", split=split, steps=[step]))[0].rows
         expected = Reference(folder / weights)(row.token_ids)[row.loss_mask[1:]]
