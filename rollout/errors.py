@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 CAUSE_LENGTH = 160
 _DETAILS = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|0x[0-9a-f]+|\d+(\.\d+)*)""")
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class RolloutError(Exception):

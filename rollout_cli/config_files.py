@@ -1,6 +1,8 @@
 """Reads a config file and `key=value` overrides. An error names where the bad key or value came from."""
 
+import glob
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,12 +42,15 @@ def read_values(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for key, value in map(_parse_override, overrides):
         if key.startswith("eval_sets."):
+            _check("eval_sets", changes.get("eval_sets", {}), COMMAND_LINE)
             changes.setdefault("eval_sets", {})[key.removeprefix("eval_sets.")] = value
         else:
             changes[key] = value
     _anchor_paths(changes, Path())
     if "tasks.eval" in changes:
         values.pop("tasks.held_out", None)
+    if "tasks.held_out" in changes:
+        values.pop("tasks.eval", None)
     if "agent" in changes:
         for key in ("reward", "reward_timeout", "tasks.prompt_field", "tasks.system"):
             values.pop(key, None)
@@ -81,7 +86,12 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
 
 def config_as_saved(config: Config) -> dict[str, Any]:
     """The values that `load_config` would read back as `config`."""
-    return _nest({k: v for k, v in _flatten(msgspec.to_builtins(config)) if k not in SHARED_KEYS})
+    values = dict(_flatten(msgspec.to_builtins(config)))
+    # Left out, so that they still follow `sampling` when the file starts another run.
+    inherited = {
+        f"eval_{key}" for key in values if key.startswith("sampling.") and values[f"eval_{key}"] == values[key]
+    }
+    return _nest({key: value for key, value in values.items() if key not in SHARED_KEYS and key not in inherited})
 
 
 def _fields(struct: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, tuple[type, FieldInfo]]]:
@@ -149,7 +159,14 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
             return {name: anchored_tasks(own) for name, own in source.items()}
         if isinstance(source, list):
             return list(map(anchored_tasks, source))
-        return str(anchored(source)) if source and isinstance(source, str) and not is_dataset_name(source) else source
+        if not source or not isinstance(source, str):
+            return source
+        if is_dataset_name(source):
+            name, rest = re.split(r"(?=[:@]|$)", source.removeprefix("hf:"), maxsplit=1)
+            return f"hf:{anchored(name)}{rest}" if name and anchored(name).is_dir() else source
+        if glob.escape(source) != source and not anchored(source).exists():
+            return str(Path(glob.escape(str(folder.absolute())), os.path.expanduser(source)))  # noqa: PTH111
+        return str(anchored(source))
 
     for key, value in values.items():
         if key in TASK_KEYS:

@@ -68,8 +68,10 @@ class Job:
 
     def report(self) -> None:
         summary, metrics = self._report.summary, self._report.metrics()
-        if self.remaining or not self._run.read_metrics():
-            self._run.replace_metrics([{"step": 0, **metrics, "tokens_per_second": self._tokens_per_second}])
+        earlier = next(iter(self._run.read_metrics()), {})
+        if self.remaining or earlier.get("pass_reward") != metrics["pass_reward"]:
+            speeds = {"tokens_per_second": self._tokens_per_second or earlier.get("tokens_per_second")}
+            self._run.replace_metrics([{"step": 0, **metrics, **speeds}])
         if summary.failed == summary.episodes:
             raise RolloutError(f"every episode failed. The first:\n{summary.first_error}")
         console.print("\n".join(self._report.lines()))

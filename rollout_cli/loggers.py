@@ -17,7 +17,7 @@ def require_installed(section: LogSection) -> None:
     for package, wanted in (("tensorboard", section.tensorboard), ("wandb", section.wandb_project)):
         require(
             not wanted or importlib.util.find_spec(package),
-            f"logging needs {package}: run pip install '.[{package}]' in this project's clone",
+            f"logging needs {package}: run pip install {package}",
         )
 
 

@@ -73,7 +73,9 @@ def generate(
     chat_template: Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's template.")] = None,
     prompt_field: Annotated[str | None, typer.Option(help="The field with the prompt, if unusual.")] = None,
     template: Annotated[str | None, typer.Option(help='Makes prompts from fields, like "{a} and {b}".')] = None,
-    max_prompt_tokens: Annotated[int | None, typer.Option(min=1, help="By default, what the context holds.")] = None,
+    max_prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, help="By default, what the model's context or --max-model-len holds.")
+    ] = None,
     overlong: Annotated[Literal["refuse", "skip"], typer.Option(help="What to do about a longer prompt.")] = "refuse",
     pass_reward: Annotated[float, typer.Option(help="The least reward that counts for pass@k.")] = 1.0,
     system: Annotated[str | None, typer.Option(help="A system message for every prompt.")] = None,

@@ -32,7 +32,8 @@ class Report:
     def metrics(self) -> dict[str, Any]:
         most = max((count for count, _ in self._outcomes), default=0)
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))} - {0})
-        return self.summary.metrics() | {f"pass@{k}": pass_at_k(self._outcomes, k) for k in sizes}
+        passes = {f"pass@{k}": pass_at_k(self._outcomes, k) for k in sizes}
+        return self.summary.metrics() | passes | {"pass_reward": self._pass_reward}
 
     def lines(self) -> list[str]:
         metrics = self.metrics()

@@ -14,6 +14,7 @@ from engine_launcher import launch, ray_cluster
 from engine_launcher.resolve import check_environment
 from rollout import BlockingClient, Task, with_teacher
 from rollout.errors import require
+from rollout.fleet import UrlFleet
 from rollout.model import read_model_config
 from rollout.rewards.names import load_function
 from rollout.run_folder import RunFolder, checkpoint_step
@@ -38,6 +39,9 @@ FREE_TRAINER_KEYS = (
 def run_training(config: Config, out: Path) -> None:
     agent = config.play().load_agent()
     functions = _trainer_functions(config)
+    if config.teacher.url:
+        # Before it is saved, since it may hold a password.
+        UrlFleet(config.teacher.url)
     read_model_config(config.model)
     check_environment(config.engine)
     require_installed(config.log)
@@ -123,7 +127,7 @@ def _launch_and_train(
 def _trainer_functions(config: Config) -> dict[str, Any]:
     require(
         not config.trainer.lora_rank or importlib.util.find_spec("peft"),
-        "trainer.lora_rank needs peft: run pip install '.[lora]' in this project's clone",
+        "trainer.lora_rank needs peft: run pip install peft",
     )
     named = (("advantage", config.advantage, "batch"), ("policy_loss", config.policy_loss, "tokens"))
     return {role: load_function(name, role, (parameter,)) for role, name, parameter in named if name}

@@ -86,7 +86,7 @@ def train(
                 if on_step:
                     on_step(metrics)
         except BaseException:
-            run.save_what_was_learned()
+            run.save_what_was_learned(on_step)
             raise
         return run.history
 
@@ -143,7 +143,7 @@ class _Run:
         self._start()
         # A full collection would walk all of torch's objects, and stop the client for a third of a second each time.
         gc.freeze()
-        if not first:
+        if not first or "eval_episodes" in self._metrics:
             yield self._metrics
         for step in range(first + 1, self._schedule.steps + 1):
             self._begin(step)
@@ -159,16 +159,19 @@ class _Run:
                     self._save_checkpoint()
             yield self._metrics
 
-    def save_what_was_learned(self) -> None:
+    def save_what_was_learned(self, on_step: Callable[[Metrics], object] | None) -> None:
         """An engine's fault, or Ctrl-C, should not cost the steps since the last checkpoint."""
         if self._unsaved:
             log.warning("Saving step %d. The same command goes on from there", self._unsaved.step)
             try:
-                if self.history[-1]["step"] < self._unsaved.step:
+                if is_unreported := self.history[-1]["step"] < self._unsaved.step:
                     self._write_metrics()
                 self._save_checkpoint()
             except Exception as error:
                 log.warning("That failed, so it goes on from the checkpoint before: %s", error)
+            else:
+                if is_unreported and on_step:
+                    on_step(self._metrics)
 
     def _begin(self, step: int) -> None:
         self._step = step

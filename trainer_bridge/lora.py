@@ -26,7 +26,7 @@ class Adapter:
         try:
             import peft
         except ImportError:
-            raise InputError("LoRA needs peft: run pip install '.[lora]' in this project's clone") from None
+            raise InputError("LoRA needs peft: run pip install peft") from None
         config = peft.LoraConfig(
             r=spec.lora_rank,
             lora_alpha=spec.lora_alpha or 2 * (spec.lora_rank or 0),

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -20,3 +20,4 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make test
+      - run: make test-faults test-docs

@@ -86,5 +86,11 @@ def _header_index(rows: list[_Row], names: Set[str]) -> int:
     for index, row in enumerate(rows):
         known = row.known(names)
         if known > 1 or (known and (is_wider(index) or is_set_apart(index))):
+            # A line or two, such as "Author,Ann", may be as wide as the table. More look like a table themselves.
+            require(
+                sum(above.width >= row.width for above in rows[:index]) <= known,
+                f"line {row.line}: this may be the header, or a row of the table that starts on line {rows[0].line}; "
+                "remove the text above the header, or name the prompt's column prompt",
+            )
             return index
     return next((index for index in range(len(rows)) if is_wider(index) and is_set_apart(index)), 0)

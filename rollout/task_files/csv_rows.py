@@ -75,6 +75,10 @@ def _records(text: TextIO, layout: Layout) -> Iterator[tuple[str, list[str]]]:
     reader = csv.reader(lines(), delimiter=layout.separator, skipinitialspace=layout.spaced, strict=True)
     try:
         for cells in reader:
+            require(
+                layout.separator != "\t" or not any("\t" in cell and "\n" in cell for cell in cells),
+                f"line {start}: a quote seems to take in the next rows; quote that value, and double its own quotes",
+            )
             if "".join(cells).strip():
                 yield f"line {start}", cells
             start, size = layout.header_line + reader.line_num, 0

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 
@@ -33,6 +34,8 @@ def read_tasks(
     """
     sources = [source] if isinstance(source, str | os.PathLike) else list(source)
     require(sources, "name at least one task file")
+    if template and "\n" not in template and re.search(r"\\n(?![a-z])", template):
+        log.warning("the template has a backslash and an n, not a line break: in a shell, write it as $'...'")
     known_names = {*PROMPT_FIELDS, "answer", *template_names(template or "")}
     skippable = tuple(skip)
     tasks: list[Task] = []

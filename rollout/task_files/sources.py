@@ -15,7 +15,7 @@ from rollout.task_files.text import is_gzip
 
 Source = str | os.PathLike[str]
 
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval|held.?out)(?:ing|id|idation)?(?![a-z])")
 
 
 def open_sources(sources: Sequence[Source], known_names: Set[str]) -> list[tuple[str, Rows]]:
@@ -52,7 +52,7 @@ def _folder_files(folder: Path) -> list[Path]:
     files = sorted(_task_files_in(folder), key=_natural_order)
     require(files, f"{folder}: no task file is directly in this folder. Their endings are {', '.join(_READERS)}")
     # Joining these would train on the held-out tasks.
-    splits = sorted({found[1] for file in files if (found := _SPLIT.search(file.name.lower()))})
+    splits = sorted({found[1] if (found := _SPLIT.search(file.name.lower())) else "train" for file in files})
     if len(splits) > 1:
         raise InputError(
             f"{folder}: its files are of several splits ({', '.join(splits)}); "

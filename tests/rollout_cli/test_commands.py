@@ -127,6 +127,7 @@ def test_generate_writes_trajectories_that_pandas_opens(tiny_model, embedded_url
         ("tasks.held_out=999", "only 144 tasks"),
         ("model=/no/model", "cannot read config.json"),
         ("engine.kind=vllm", "engine.python"),
+        ("teacher.url=http://me:secret@127.0.0.1:1", "cannot hold a password"),
     ],
 )
 def test_bad_input_gets_one_line_before_anything_starts(tiny_model, tmp_path, override, message):

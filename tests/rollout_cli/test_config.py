@@ -7,7 +7,7 @@ import pytest
 import typer.main
 
 from engine_launcher import EngineSpec
-from rollout import RolloutError, load_reward
+from rollout import RolloutError, load_reward, read_tasks
 from rollout.model import Model
 from rollout.run_folder import RunFolder
 from rollout_cli.config_files import FIELDS, SHIPPED, config_as_saved, load_config, read_values
@@ -46,6 +46,21 @@ def test_evaluation_samples_as_training_does_except_where_it_is_told_otherwise()
         3,
     )
     assert config.sampling.top_k == 0
+
+
+def test_a_saved_configs_evaluation_still_follows_its_sampling(tmp_path):
+    RunFolder(tmp_path, config_as_saved(load_config("quickstart", ["eval_sampling.temperature=0"])), {})
+    sampling = load_config(str(tmp_path / "config.toml"), ["sampling.max_tokens=99"]).eval_sampling
+    assert (sampling.max_tokens, sampling.temperature) == (99, 0)
+
+
+def test_patterns_and_saved_datasets_are_found_beside_their_config(tmp_path):
+    (folder := tmp_path / "try[1]").joinpath("saved").mkdir(parents=True)
+    (folder / "a.jsonl").write_text('{"prompt": "one"}')
+    (folder / "mine.toml").write_text('[tasks]\ntrain = "*.jsonl"\neval = "hf:saved@test"')
+    values = read_values(str(folder / "mine.toml"))
+    assert (read_tasks(values["tasks.train"]), values["tasks.eval"]) == ([{"prompt": "one"}], f"hf:{folder}/saved@test")
+    assert "tasks.eval" not in read_values(str(folder / "mine.toml"), ["tasks.held_out=1"])
 
 
 def test_task_sources_may_be_lists_datasets_and_named_sets():
@@ -106,6 +121,7 @@ def test_a_runs_saved_config_reads_back_the_same(tmp_path):
         ("trainer.lora_alpha=8", "set lora_rank"),
         ("engine.lora_rank=8", "Set 'trainer.lora_rank' instead"),
         ("trainer.decay=cosine trainer.warmup_steps=12", "above the 12 warmup_steps"),
+        ("eval_sets=a eval_sets.b=c", "eval_sets cannot be"),
         ("steps", "not key=value"),
         ("engine.kind=vlm", "engine: unknown kind 'vlm'. Did you mean 'vllm'"),
         ("sampling.temperature=0", "above 0"),

@@ -25,6 +25,6 @@ def test_pass_at_k_is_the_unbiased_estimate_without_the_failed_episodes():
 
 def test_like_failures_are_counted_together_and_stay_text():
     report = Report(1)
-    errors = [ValueError(f"row {number} says \x1b[2J[red]\nand more") for number in (1, 22)] + [TimeoutError()]
+    errors = [ValueError(f"row {number} says \x1b[2J[red]\ud83d\nand more") for number in (1, 22)] + [TimeoutError()]
     report.add([episode(row([1], [2])), *(episode(error=raised(error)) for error in errors)])
-    assert report.lines()[-2:] == ["  2 x ValueError: row … says \\x1b[…J[red]", "  1 x TimeoutError"]
+    assert report.lines()[-2:] == ["  2 x ValueError: row … says \\x1b[…J[red]\\ud83d", "  1 x TimeoutError"]

@@ -17,13 +17,21 @@ TASKS = [{"prompt": f"number {number}"} for number in range(6)]
 prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < WIDTH // 4).mean()))
 
 
-def run(engines, model, out, agent=prefers_low_ids, steps=1, trainer=None, **settings):
+def run(engines, model, out, agent=prefers_low_ids, steps=1, trainer=None, on_step=None, **settings):
     trainer = trainer or PPOTrainer(TrainerSpec(model=model, learning_rate=2e-3, dtype="float32", **settings))
     schedule = Schedule(steps=steps, group_size=8, groups_per_step=4, eval_samples=16, probe_tolerance=1e-3)
     sampling = Sampling(max_tokens=4, temperature=0.7)
     with BlockingClient(engines, model=model) as client:
         return train(
-            client, trainer, agent, TASKS[:4], out=out, schedule=schedule, sampling=sampling, eval_tasks=TASKS[4:]
+            client,
+            trainer,
+            agent,
+            TASKS[:4],
+            out=out,
+            schedule=schedule,
+            sampling=sampling,
+            eval_tasks=TASKS[4:],
+            on_step=on_step,
         )
 
 
@@ -153,14 +161,16 @@ def test_a_failed_update_keeps_the_steps_weights_and_metrics(embedded_url, tiny_
         await load_weights(self, path if version < 2 else "/no/folder", version)
 
     monkeypatch.setattr(VllmDialect, "load_weights", fail_at_version_two)
+    seen = []
     with pytest.raises(RolloutError, match="version 2"):
-        run(embedded_url, tiny_model, tmp_path, steps=5)
+        run(embedded_url, tiny_model, tmp_path, steps=5, on_step=lambda metrics: seen.append(dict(metrics)))
     assert (tmp_path / "checkpoints" / "step-000002" / "model.safetensors").exists()
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 2
     # The engine may be left paused, which the next client's update must get over.
     monkeypatch.undo()
-    history = run(embedded_url, tiny_model, tmp_path, steps=2)
+    history = run(embedded_url, tiny_model, tmp_path, steps=2, on_step=seen.append)
     assert [metrics["step"] for metrics in history if "eval_reward" in metrics] == [0, 2]
+    assert [(own["step"], "eval_reward" in own) for own in seen] == [(0, True), (1, False), (2, False), (2, True)]
 
 
 def test_a_wrong_tokenizer_stops_the_run_before_the_first_step(embedded_url, tmp_path):
