@@ -1,9 +1,23 @@
-"""What the embedded engine and the trainer, which both replace a transformers model's attention, know about it."""
+"""What the embedded engine and the trainer share: both read a transformers model, and replace its attention."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from rollout.errors import require
+import numpy as np
+
+from rollout.errors import InputError, require
+
+
+def read_causal_model(model: str | Path, **options: Any) -> Any:
+    """With dropout off, or logprobs would differ from one pass to the next."""
+    from transformers import AutoModelForCausalLM
+
+    loaded, report = AutoModelForCausalLM.from_pretrained(model, output_loading_info=True, **options)
+    # transformers would fill them with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{model} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    return loaded.eval()
 
 
 def has_plain_attention(model: Any) -> bool:
@@ -43,3 +57,9 @@ def linear_layer_names(model: Any) -> list[str]:
     """The last part of each one's name, without the output head's."""
     layers = model.base_model.named_modules()
     return sorted({name.rpartition(".")[2] for name, layer in layers if type(layer).__name__ in ("Linear", "Conv1D")})
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

@@ -63,9 +63,3 @@ def require_same(first: TokenIds | Logprobs, second: TokenIds | Logprobs, fields
     if differs.any():
         position = int(np.argmax(differs))
         raise ReplyError(f"{fields} disagree at position {position}: {first[position]} and {second[position]}")
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

@@ -25,7 +25,7 @@ from rollout_cli.display import console, progress_bar, routes_text, step_line
 from rollout_cli.inputs import api_key, template_fingerprint, without_folder
 from rollout_cli.loggers import Logger, open_loggers, require_installed
 from rollout_cli.resources import divide_resources
-from trainer_bridge.evaluation import Evaluation
+from trainer_bridge.evaluation import Evaluation, has_evaluation
 from trainer_bridge.identity import run_identity
 
 HeldOut = list[Task] | dict[str, list[Task]]
@@ -49,7 +49,7 @@ def run_training(config: Config, out: Path) -> None:
     evaluation = Evaluation(held_out, config.eval_sampling)
     with RunFolder(out, config_as_saved(config), _identity(config, tasks, evaluation)) as run:
         done = max(map(checkpoint_step, run.checkpoints()), default=0)
-        lacks_evaluation = held_out and not any(m["step"] == done and "eval_episodes" in m for m in run.read_metrics())
+        lacks_evaluation = held_out and not any(m["step"] == done and has_evaluation(m) for m in run.read_metrics())
         held_out_count = sum(map(len, evaluation.sets.values()))
         if done < config.steps or (done == config.steps and lacks_evaluation):
             console.print(

@@ -58,6 +58,10 @@ class Evaluation:
         return metrics
 
 
+def has_evaluation(metrics: Mapping[str, Any]) -> bool:
+    return "eval_episodes" in metrics
+
+
 def _judge_failures(summary: Summary, episodes: str, max_failed_share: float) -> None:
     if summary.first_error:
         report = f"{summary.failed} of the {summary.episodes} {episodes} failed"

@@ -25,7 +25,7 @@ from rollout.summary import Summary
 from rollout.weights import HALF_PRECISION_TOLERANCE
 from trainer_bridge.batch import collate
 from trainer_bridge.checkpoints import Progress, read_progress, save_checkpoint
-from trainer_bridge.evaluation import Evaluation
+from trainer_bridge.evaluation import Evaluation, has_evaluation
 from trainer_bridge.gap import logprob_gap, staleness
 from trainer_bridge.identity import run_identity
 from trainer_bridge.interrupts import uninterrupted
@@ -143,7 +143,7 @@ class _Run:
         self._start()
         # A full collection would walk all of torch's objects, and stop the client for a third of a second each time.
         gc.freeze()
-        if not first or "eval_episodes" in self._metrics:
+        if not first or has_evaluation(self._metrics):
             yield self._metrics
         for step in range(first + 1, self._schedule.steps + 1):
             self._begin(step)
@@ -194,7 +194,7 @@ class _Run:
             self._evaluate_if_due()
             self._write_metrics()
         # The run may have been stopped between this step's learning and its evaluation.
-        elif self.history and "eval_episodes" not in self.history[-1]:
+        elif self.history and not has_evaluation(self.history[-1]):
             self._metrics = self.history[-1]
             self._evaluate_if_due()
             self._folder.replace_metrics(self.history)

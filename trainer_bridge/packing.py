@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout.token_arrays import shared_length
+from rollout.architecture import shared_length
 
 Rows = Mapping[int, np.ndarray]
 # Attending to a shared prefix needs a mask, and so a slower kernel. A shorter prefix does not repay that.

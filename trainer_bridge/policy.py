@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 
-from rollout.architecture import has_plain_attention, register_attention, steady_rope_length
+from rollout.architecture import has_plain_attention, read_causal_model, register_attention, steady_rope_length
 from rollout.errors import InputError, require
 from trainer_bridge.logprobs import chunked_logprobs
 from trainer_bridge.packed_attention import PackedAttention, packed_attention
@@ -38,12 +37,7 @@ class Sample(NamedTuple):
 
 def read_model(model: str | Path) -> Any:
     """In float32: steps of RL's size vanish when they are added to half-precision weights."""
-    loaded, report = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
-    # transformers would fill them with random numbers.
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{model} lacks {len(missing)} of the model's weights, such as {missing[0]}")
-    # Dropout stays off, or logprobs would differ from the engine's and between epochs.
-    return loaded.eval()
+    return read_causal_model(model, dtype=torch.float32)
 
 
 class Policy(nn.Module):

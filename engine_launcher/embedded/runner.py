@@ -9,14 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM
 
 from engine_launcher.embedded.adapter import Adapter
 from engine_launcher.embedded.attention import Attender, BatchCache, PromptCache, PromptPass, cached_attention
 from engine_launcher.embedded.cpu_linear import pack_linear_layers
-from rollout.architecture import has_plain_attention, register_attention, steady_rope_length
-from rollout.errors import EngineError, InputError, require
-from rollout.token_arrays import shared_length
+from rollout.architecture import (
+    has_plain_attention,
+    read_causal_model,
+    register_attention,
+    shared_length,
+    steady_rope_length,
+)
+from rollout.errors import EngineError, require
 
 ATTENTION = "rollout_embedded"
 PROMPT_CHUNK_TOKENS = 1024
@@ -170,18 +174,13 @@ class Runner:
             del self._prompts[0]
 
     def _read(self, model: str) -> Any:
-        loaded, report = AutoModelForCausalLM.from_pretrained(
-            model, dtype=self._dtype, use_safetensors=True, output_loading_info=True
-        )
-        # transformers would fill them with random numbers.
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{model} lacks {len(missing)} of the model's weights, such as {missing[0]}")
+        loaded = read_causal_model(model, dtype=self._dtype, use_safetensors=True)
         require(
             has_plain_attention(loaded),
             f"the embedded engine cannot run the attention of {type(loaded).__name__}: use vLLM",
         )
         loaded.set_attn_implementation(ATTENTION)
-        return loaded.eval()
+        return loaded
 
     def _install(self, model: Any) -> None:
         # The old model leaves the device before the new one arrives.

@@ -34,9 +34,6 @@ def read_history(path: Path) -> tuple[list[Metrics], int]:
         return [], 0
     parsed = [_numbers(line) for line in lines if line.strip()]
     history = [metrics for metrics in parsed if "step" in metrics]
-    for metrics in history:
-        if "tokens" in metrics and metrics.get("seconds/generate"):
-            metrics.setdefault("tokens_per_second", metrics["tokens"] / metrics["seconds/generate"])
     return history, len(parsed) - len(history)
 
 

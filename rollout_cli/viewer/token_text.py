@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-FILE = "tokenizer.json"
+from rollout.run_folder import TOKENIZER_FILE
+
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # Bytes that are still no character after this many tokens never will be.
 LONGEST_CLUSTER = 32
@@ -47,16 +48,16 @@ def find_token_text(folder: Path, model: str | None) -> TokenText | None:
 
 
 def _tokenizer_files(folder: Path, model: str | None) -> Iterator[Path]:
-    yield folder / FILE
-    yield from sorted(folder.glob(f"checkpoints/step-*/{FILE}"), reverse=True)
+    yield folder / TOKENIZER_FILE
+    yield from sorted(folder.glob(f"checkpoints/step-*/{TOKENIZER_FILE}"), reverse=True)
     if not model:
         return
-    yield Path(model, FILE)
+    yield Path(model, TOKENIZER_FILE)
 
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(model, FILE)
+        cached = try_to_load_from_cache(model, TOKENIZER_FILE)
     except (OSError, ValueError):
         return
     if isinstance(cached, str):

@@ -57,7 +57,7 @@ def fill(run):
     run.add_metrics({"step": 0, "reward": None, "eval_reward": 0.25, "seconds/eval": 1.0})
     run.write_part(0, "eval", 0, [[episode("held", 0, "Paris", 0.25, prompt='Say "where"')]])
     for step in (1, 2):
-        phases = {"seconds/train": 3.0, "seconds/generate": 2.0, "episode_seconds/engine": 0.5}
+        phases = {"tokens_per_second": 25, "seconds/train": 3.0, "seconds/generate": 2.0, "episode_seconds/engine": 0.5}
         run.add_metrics({"step": step, "reward": step / 4, "reward/right": 0.1, "tokens": 50, **phases})
     run.write_part(1, "train", 1, [[episode("one", 0, "Éclair", 0.0), episode("one", 1, "tart", 1.0)]])
     run.write_part(2, "train", 2, [[episode("two", 0, "a.c", -0.5), failure("two", 1, "KeyError: 'x'")]])
