@@ -206,7 +206,7 @@ def _reserve(spec: TrainerSpec, gpus: float, node_id: str, total: Mapping[str, f
     free = ray.available_resources()
     raise LaunchError(
         f"the trainer needs {spec.workers * spec.cpus:g} CPUs and {spec.workers * gpus:g} GPUs, but this Ray node has "
-        f"{total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs, with {free.get('CPU', 0):g} and "
+        f"{total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs. The cluster has {free.get('CPU', 0):g} and "
         f"{free.get('GPU', 0):g} free. Lower workers, cpus or gpus, for the trainer or the engines: 0.5 shares a GPU, "
         "and so does take_turns. The trainer runs on the driver's node, so on a cluster start the driver on a node "
         "that has room for it"
