@@ -45,7 +45,7 @@ test-docs: install
 
 test-browser: install
 	sh tests/environments/browser.sh $(BIN)/python
-	$(BIN)/pytest -m browser tests/viewer $(ARGS)
+	$(BIN)/pytest -m browser tests/rollout_cli/viewer $(ARGS)
 
 test-faults: install
 	$(BIN)/pytest -m faults $(ARGS)

@@ -6,10 +6,11 @@ import tempfile
 import time
 from collections import defaultdict
 
+from uvloop import new_event_loop
+
 from benchmarks.replay_server import MODEL
 from benchmarks.report import print_machine, print_ratio, spread
 from rollout import Client, Sampling, Session, Task, collect
-from rollout.blocking import new_event_loop
 from rollout.model import load_tokenizer
 from tests.support.simulated_run import cluster_process
 

@@ -11,6 +11,7 @@ import psutil
 from benchmarks.report import print_machine
 from engine_launcher.conformance.models import build_model
 from rollout import BlockingClient, Sampling, Session, Task
+from rollout.client.core import core_of
 from tests.support.simulated_run import SimulatedTrainer, cluster_process
 from trainer_bridge import Schedule, train
 
@@ -31,7 +32,7 @@ def main() -> None:
         return 1.0
 
     def read(_: object) -> None:
-        tasks = len(asyncio.all_tasks(client._loop))
+        tasks = len(asyncio.all_tasks(core_of(client).loop))
         now = process.memory_info().rss / 2**20, tasks, process.num_fds(), process.num_threads()
         for values, value in zip(readings.values(), now, strict=True):
             values.append(value)

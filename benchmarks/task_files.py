@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.report import print_machine, print_ratio, spread
 from rollout import read_tasks
-from rollout.tasks import find_prompt
+from rollout.tasks.prompts import find_prompt
 
 QUESTION = "A shop sold {} clips in April, and half as many in May. " + "How many clips did it sell in all? " * 4
 

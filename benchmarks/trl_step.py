@@ -18,9 +18,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.report import print_machine, print_ratio, spread
 from engine_launcher import launch, ray_cluster
-from rollout import BlockingClient, Completion, load_reward
-from rollout.model import task_messages
-from rollout_cli.config_files import load_config
+from rollout import BlockingClient, Completion, load_reward, task_messages
+from rollout_cli.config.files import load_config
 from trainer_bridge import RayTrainer, train
 
 WARM_UP_STEPS = 1
@@ -60,11 +59,11 @@ def new_trl_trainer(config, tasks, out, turns):
         ]
         return [sum(score({"answer": right}, own).values()) for right, own in zip(answer, replies, strict=True)]
 
-    rows = [{**task, "prompt": task_messages(task["prompt"], config.tasks.system)} for task in tasks]
+    rows = [{**task, "prompt": task_messages(task, system=config.tasks.system)} for task in tasks]
     arguments = GRPOConfig(
         str(out),
-        per_device_train_batch_size=config.stream.groups_per_step * config.stream.group_size,
-        num_generations=config.stream.group_size,
+        per_device_train_batch_size=config.schedule.groups_per_step * config.schedule.group_size,
+        num_generations=config.schedule.group_size,
         max_completion_length=config.sampling.max_tokens,
         learning_rate=config.trainer.learning_rate,
         lr_scheduler_type="constant",
@@ -72,7 +71,7 @@ def new_trl_trainer(config, tasks, out, turns):
         model_init_kwargs={"dtype": torch.float32},
         bf16=False,
         use_cpu=True,
-        max_steps=config.steps,
+        max_steps=config.schedule.steps,
         logging_strategy="no",
         save_strategy="no",
         report_to="none",
@@ -93,7 +92,7 @@ def main():
 
     def on_step(metrics):
         nonlocal started
-        if 0 < metrics["step"] < config.steps:
+        if 0 < metrics["step"] < config.schedule.steps:
             ours.append(time.perf_counter() - started)
             theirs.append(turns.take_step())
         started = time.perf_counter()
@@ -106,8 +105,8 @@ def main():
         BlockingClient(engines, model=config.model) as client,
     ):
         turns.start(trl := new_trl_trainer(config, tasks, Path(out, "trl"), turns))
-        options = {"schedule": config.schedule(), "sampling": config.sampling, "on_step": on_step}
-        history = train(client, trainer, config.play().load_agent(), tasks, out=Path(out, "ours"), **options)
+        options = {"schedule": config.schedule, "sampling": config.sampling, "on_step": on_step}
+        history = train(client, trainer, config.agent_config().load_agent(), tasks, out=Path(out, "ours"), **options)
 
     assert trl.model.is_gradient_checkpointing == config.trainer.gradient_checkpointing
     print_machine()

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.report import print_machine, spread
 from rollout.records import Completion, Row, Trajectory, VersionSpan
-from rollout.run_folder import RunFolder
-from tests.viewer.chromium import chromium, view_command
+from rollout.runs.folder import RunFolder
+from tests.rollout_cli.viewer.chromium import chromium, view_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from benchmarks.replay_server import MODEL
 from benchmarks.report import print_machine, print_ratio, spread
 from engine_launcher import EngineSpec, launch
-from engine_launcher.process import free_port
+from engine_launcher.processes.server import free_port
 from rollout.model import load_tokenizer
 
 PROMPT = list(range(1000, 1032))

@@ -9,21 +9,22 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from engine_launcher.cluster import ray_cluster
-from engine_launcher.janitor import scratch_folder
+from engine_launcher.cluster.connection import ray_cluster
 from engine_launcher.kinds import KINDS
+from engine_launcher.processes.janitor import scratch_folder
 from engine_launcher.resolve import resolve
 from engine_launcher.spec import EngineSpec
-from engine_launcher.untie import tied_names
+from engine_launcher.weights.untie import tied_names
 from rollout.errors import EngineError
 from rollout.fleet import Endpoint
 from rollout.model import read_model_config
-from rollout.storage import require_lasting
+from rollout.runs.atomic import require_lasting
 
 # These import Ray, which takes a second that checking a config should not.
 if TYPE_CHECKING:
-    from engine_launcher.staging import PathOn, Staging
-    from engine_launcher.supervisor import Supervisor
+    from engine_launcher.cluster.placement import PathOn
+    from engine_launcher.cluster.supervisor import Supervisor
+    from engine_launcher.weights.staging import Staging
 
 WATCH_SECONDS = 1.0
 SHARED_MEMORY = Path("/dev/shm")
@@ -48,7 +49,7 @@ class LaunchedFleet:
     @property
     def gpu_ids(self) -> list[str]:
         """The engines' GPUs on this node, for a trainer that takes turns with them."""
-        from engine_launcher.placement import this_node
+        from engine_launcher.cluster.placement import this_node
 
         return [gpu for own in self._supervisors if own.node == this_node() for gpu in own.gpu_ids]
 
@@ -86,10 +87,10 @@ def launch(
     Logs go to `log_dir`, or to a temporary folder. With `port`, replica i listens on `port + i`. Engines on
     other nodes get a generated key, unless `api_key` is given.
     """
-    from engine_launcher import placement
-    from engine_launcher.shipping import Shipper
-    from engine_launcher.staging import Staging
-    from engine_launcher.supervisor import Supervisor
+    from engine_launcher.cluster import placement
+    from engine_launcher.cluster.supervisor import Supervisor
+    from engine_launcher.weights.shipping import Shipper
+    from engine_launcher.weights.staging import Staging
 
     read_model_config(os.fspath(spec.model))
     logs = Path(log_dir or tempfile.mkdtemp(prefix="rollout-logs-")).resolve()

@@ -6,6 +6,8 @@ import msgspec
 
 from rollout.errors import require, suggest
 
+# Each has a module of its name in `kinds/`.
+KIND_NAMES = ("embedded", "vllm", "sglang")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 # Flags that would cut the launcher off from its engine, spoil logprobs, or put a secret in the run folder.
 RESERVED_FLAGS = {
@@ -62,9 +64,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     start_timeout: float = 1800.0
 
     def __post_init__(self) -> None:
-        from engine_launcher.kinds import KINDS
-
-        kinds = ["auto", *KINDS]
+        kinds = ["auto", *KIND_NAMES]
         require(isinstance(self.model, str | os.PathLike) and self.model, "model must be a folder or hub name")
         require(self.kind in kinds, f"unknown kind {self.kind!r}. {suggest(self.kind, kinds)}")
         require(self.dtype in DTYPES, f"unknown dtype {self.dtype!r}. {suggest(self.dtype, DTYPES)}")

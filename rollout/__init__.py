@@ -1,23 +1,25 @@
 """Collects token ids and logprobs from inference engines, as trajectories for reinforcement learning."""
 
-from rollout.agents import single_turn, tool_loop
 from rollout.blocking import BlockingClient
-from rollout.client import Client
-from rollout.episodes import collect
-from rollout.errors import ContextFullError, RolloutError
+from rollout.client.client import Client
+from rollout.episodes.agents import single_turn, tool_loop
+from rollout.episodes.runner import collect
+from rollout.episodes.session import Agent, Session
+from rollout.episodes.stream import Stream
+from rollout.episodes.teacher import with_teacher
+from rollout.errors import ContextFullError, InputError, RolloutError
 from rollout.fleet import Endpoint, Fleet
-from rollout.records import Completion, Conversation, Row, Scores, Task, Trajectory
-from rollout.rewards.names import load_reward
+from rollout.limits import Limits
+from rollout.records import Completion, Conversation, Group, Row, Scores, Task, Trajectory
+from rollout.rewards.load import load_reward
+from rollout.runs.read import best_chats, read_run, rescore
 from rollout.sampling import Sampling
-from rollout.saved_runs import best_chats, read_run, rescore
-from rollout.session import Session
-from rollout.stream import Stream
-from rollout.task_files import read_tasks
-from rollout.task_order import Position
-from rollout.teacher import with_teacher
-from rollout.transport import Limits
+from rollout.tasks.order import Position
+from rollout.tasks.prompts import task_messages
+from rollout.tasks.reading import read_tasks
 
 __all__ = [
+    "Agent",
     "BlockingClient",
     "Client",
     "Completion",
@@ -25,6 +27,8 @@ __all__ = [
     "Conversation",
     "Endpoint",
     "Fleet",
+    "Group",
+    "InputError",
     "Limits",
     "Position",
     "RolloutError",
@@ -42,6 +46,7 @@ __all__ = [
     "read_tasks",
     "rescore",
     "single_turn",
+    "task_messages",
     "tool_loop",
     "with_teacher",
 ]

@@ -8,29 +8,59 @@ import weakref
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
-from rollout.client import DEFAULT_SAMPLING, Client
-from rollout.doctor import Finding, examine
-from rollout.engine import Counters
-from rollout.episodes import collect
+import uvloop
+
+from rollout.client.client import Client
+from rollout.client.core import ClientCore, core_of
+from rollout.client.counters import Counters
+from rollout.client.doctor import Finding, examine
+from rollout.client.weights.update import WeightUpdate
+from rollout.episodes.runner import collect
+from rollout.episodes.scheduler import Dropped
+from rollout.episodes.session import Agent
+from rollout.episodes.stream import Stream
 from rollout.errors import RolloutError
 from rollout.fleet import Fleet
 from rollout.model import Prompt
 from rollout.records import Completion, Group, Scores, Task, TokenIds
-from rollout.sampling import Sampling
-from rollout.session import Agent
-from rollout.stream import Dropped, Stream
-from rollout.task_order import Position
-from rollout.weights import WeightUpdate
+from rollout.sampling import DEFAULT_SAMPLING, Sampling
+from rollout.tasks.order import Position
 
 T = TypeVar("T")
 
 
-def new_event_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
+class _LoopThread:
+    """An event loop in a thread of its own, between `start` and `stop`."""
+
+    def __init__(self) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+
+    def start(self) -> None:
+        self.loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=_run_until_stopped, args=[self.loop], name="rollout-client", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        loop, self.loop = self.loop, None
+        if loop:
+            loop.call_soon_threadsafe(loop.stop)
+            self._thread.join()
+            loop.close()
+
+    def wait(self, call: Coroutine[Any, Any, T]) -> T:
+        """Runs `call` on the loop, and blocks until it is done."""
+        if not self.loop:
+            call.close()
+            raise RolloutError("the client is not open: use it inside `with BlockingClient(...) as client`")
+        if threading.current_thread() is self._thread:
+            call.close()
+            raise RolloutError("a blocking call inside an agent would wait for itself: await the session")
+        future = asyncio.run_coroutine_threadsafe(call, self.loop)
+        try:
+            return future.result()
+        finally:
+            # After Ctrl-C, this ends the call's requests.
+            future.cancel()
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
@@ -41,11 +71,8 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def examine_blocking(client: "BlockingClient", **options: Any) -> list[Finding]:
-    return client._wait(examine(client._client, **options))
-
-
-def fleet_of(client: "BlockingClient") -> Fleet:
-    return client._client._fleet
+    """Runs the doctor's checks, with the options of `examine`."""
+    return client._thread.wait(examine(client, **options))
 
 
 class BlockingClient:
@@ -53,34 +80,27 @@ class BlockingClient:
 
     def __init__(self, engines: Fleet | str | Sequence[str], **options: Any) -> None:
         self._client = Client(engines, **options)
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = _LoopThread()
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
     def __enter__(self) -> Self:
-        if self._loop:
+        if self._thread.loop:
             raise RolloutError("this client is already open")
-        self._loop = new_event_loop()
-        self._thread = threading.Thread(
-            target=_run_until_stopped, args=[self._loop], name="rollout-client", daemon=True
-        )
         self._thread.start()
         try:
-            self._wait(self._client.__aenter__())
+            self._thread.wait(self._client.__aenter__())
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._loop:
+        if not self._thread.loop:
             return
         try:
-            self._wait(self._close())
+            self._thread.wait(self._close())
         finally:
-            loop, self._loop = self._loop, None
-            loop.call_soon_threadsafe(loop.stop)
-            self._thread.join()
-            loop.close()
+            self._thread.stop()
 
     @property
     def version(self) -> int:
@@ -95,30 +115,30 @@ class BlockingClient:
         return self._client.routes
 
     def score(self, token_ids: Sequence[int] | TokenIds, **options: Any) -> Scores:
-        return self._wait(self._client.score(token_ids, **options))
+        return self._thread.wait(self._client.score(token_ids, **options))
 
     def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
-        return self._wait(self._client.generate(prompt, sampling))
+        return self._thread.wait(self._client.generate(prompt, sampling))
 
     def collect(self, agent: Agent, tasks: Iterable[Task], **options: Any) -> list[Group]:
-        return self._wait(collect(self._client, agent, tasks, **options))
+        return self._thread.wait(collect(self._client, agent, tasks, **options))
 
     def stream(self, agent: Agent, tasks: Iterable[Task], **options: Any) -> "BlockingStream":
         stream = Stream(self._client, agent, tasks, **options)
         self._streams.add(stream)
-        return BlockingStream(self, stream)
+        return BlockingStream(self._thread, stream)
 
     def load_weights(self, folder: str | os.PathLike[str], version: int, **options: Any) -> WeightUpdate:
-        return self._wait(self._client.load_weights(folder, version, **options))
+        return self._thread.wait(self._client.load_weights(folder, version, **options))
 
     @contextlib.contextmanager
     def asleep(self) -> Iterator[None]:
         block = contextlib.AsyncExitStack()
         try:
-            self._wait(block.enter_async_context(self._client.asleep()))
+            self._thread.wait(block.enter_async_context(self._client.asleep()))
             yield
         finally:
-            self._wait(block.aclose())
+            self._thread.wait(block.aclose())
 
     async def _close(self) -> None:
         for stream in list(self._streams):
@@ -131,26 +151,15 @@ class BlockingClient:
             task.cancel()
         await asyncio.gather(*leftovers, return_exceptions=True)
 
-    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
-        if not self._loop:
-            call.close()
-            raise RolloutError("the client is not open: use it inside `with BlockingClient(...) as client`")
-        if threading.current_thread() is self._thread:
-            call.close()
-            raise RolloutError("a blocking call inside an agent would wait for itself: await the session")
-        future = asyncio.run_coroutine_threadsafe(call, self._loop)
-        try:
-            return future.result()
-        finally:
-            # After Ctrl-C, this ends the call's requests.
-            future.cancel()
+    def _open_core(self) -> ClientCore:
+        return core_of(self._client)
 
 
 class BlockingStream:
     """A `Stream` as a plain iterator. It generates in the background until it or its client is closed."""
 
-    def __init__(self, client: BlockingClient, stream: Stream) -> None:
-        self._client = client
+    def __init__(self, thread: _LoopThread, stream: Stream) -> None:
+        self._thread = thread
         self._stream = stream
 
     def __enter__(self) -> Self:
@@ -166,7 +175,7 @@ class BlockingStream:
         async def next_step() -> list[Group] | None:
             return await anext(self._stream, None)
 
-        if groups := self._client._wait(next_step()):
+        if groups := self._thread.wait(next_step()):
             return groups
         raise StopIteration
 
@@ -183,8 +192,8 @@ class BlockingStream:
         async def read() -> Position:
             return self._stream.live_position
 
-        return self._client._wait(read())
+        return self._thread.wait(read())
 
     def close(self) -> None:
-        if self._client._loop:
-            self._client._wait(self._stream.__aexit__())
+        if self._thread.loop:
+            self._thread.wait(self._stream.__aexit__())

@@ -1,4 +1,4 @@
-"""What the client knows about the model: its output width, and a tokenizer that loads on first use."""
+"""What the client knows about the model: its vocabulary size, and a tokenizer that loads on first use."""
 
 import functools
 import json
@@ -22,8 +22,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _KNOWN_CALLS = re.compile(r'<tool_call>|ipython|"name":.*"parameters":')
 
 
-def task_messages(prompt: str | Messages, system: str | None) -> list[Any]:
-    """Text is a user message. `system` is for prompts that bring none."""
+def prompt_messages(prompt: str | Messages, system: str | None) -> list[Any]:
+    """A prompt as chat messages. Text becomes a user message, and `system` is added unless the prompt has one."""
     messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     return (
         [{"role": "system", "content": system}, *messages] if system and messages[0]["role"] != "system" else messages
@@ -67,7 +67,7 @@ def read_model_config(model: str) -> dict[str, Any]:
 
 
 class Model:
-    """Its methods may block, so async code calls them in a thread."""
+    """A model's config, tokenizer and chat template. Its methods may block, so async code calls them in a thread."""
 
     def __init__(self, name: str, chat_template: str | None = None) -> None:
         self.name = name
@@ -75,11 +75,11 @@ class Model:
         self._reads_tools = False
         config = read_model_config(name)
         # The output layer is often wider than the tokenizer, and its extra ids can be sampled.
-        width = config.get("text_config", {}).get("vocab_size", config.get("vocab_size"))
-        if not isinstance(width, int):
+        vocab_size = config.get("text_config", {}).get("vocab_size", config.get("vocab_size"))
+        if not isinstance(vocab_size, int):
             raise InputError(f"config.json of model {name!r} has no vocab_size: is it a language model?")
-        self.width = width
-        valid_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=width)]
+        self.vocab_size = vocab_size
+        valid_id: Any = Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]
         # A struct, because msgspec keeps what it has worked out about one.
         self._id_list: Any = msgspec.defstruct("IdList", [("ids", list[valid_id])], array_like=True)
         self._tokenizer: Any = None
@@ -116,10 +116,10 @@ class Model:
         return self.checked_ids(self.tokenizer.encode(text, add_special_tokens=False))
 
     def encode_task_prompt(self, prompt: str | Messages, system: str | None) -> TokenIds:
-        """Text is a user message. For a model without a chat template, it is a document, with its start token."""
+        """The ids of a task's prompt. Text is a user message or, without a chat template, a document."""
         if isinstance(prompt, str) and not self.has_chat_template:
             return self.checked_ids(self.tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt))
-        return self.encode(task_messages(prompt, system))
+        return self.encode(prompt_messages(prompt, system))
 
     def render(self, messages: Messages, tools: list[dict[str, Any]] | None = None) -> str:
         """The text of `messages` in the chat template, ready for the model's turn."""
@@ -169,11 +169,11 @@ class Model:
             ids.ndim == 1 and ids.dtype.kind in "iu",
             "a prompt is a string, a list of chat messages, or a flat list of integer token ids",
         )
-        if ids.min() < 0 or ids.max() >= self.width:
-            position = int(np.argmax((ids < 0) | (ids >= self.width)))
+        if ids.min() < 0 or ids.max() >= self.vocab_size:
+            position = int(np.argmax((ids < 0) | (ids >= self.vocab_size)))
             raise InputError(
                 f"the prompt has token id {ids[position]} at position {position}, "
-                f"outside the {self.width} ids of {self.name}"
+                f"outside the {self.vocab_size} ids of {self.name}"
             )
         return ids.astype(np.int32)
 

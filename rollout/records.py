@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.token_arrays import Arrays, after_unsampled, concatenate
+
 TokenIds = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 Task = Mapping[str, Any]
@@ -33,13 +35,17 @@ def expand_versions(spans: Iterable[VersionSpan], length: int) -> NDArray[np.int
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Completion:
-    """One generation. `token_ids` has every sampled token; `text` omits the end token and the stop string."""
+    """One generation. `token_ids` has every sampled token; `text` omits the end token and the stop string.
+
+    `arrays` has any further per-token arrays that the engine sent, by name.
+    """
 
     token_ids: TokenIds
     logprobs: Logprobs
     text: str
     finish_reason: FinishReason
     version_spans: tuple[VersionSpan, ...]
+    arrays: Arrays = field(default_factory=dict, kw_only=True)
 
     @property
     def versions(self) -> NDArray[np.int32]:
@@ -60,7 +66,7 @@ class Conversation(Completion):
         cls, last: Completion, messages: list[dict[str, Any]], prompt_messages: int, stop_reason: str
     ) -> "Conversation":
         turn = last.token_ids, last.logprobs, last.text, last.finish_reason, last.version_spans
-        return cls(*turn, messages, prompt_messages, stop_reason)
+        return cls(*turn, messages, prompt_messages, stop_reason, arrays=last.arrays)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,6 +85,7 @@ class Row:
     `version_spans` cover exactly the sampled tokens. Everywhere else, `logprobs` is NaN. `text` and
     `finish_reason` are those of its last turn. For each turn, `turn_ends` has the position after its last token,
     `turn_numbers` its place in the episode, and `turn_rewards` its own reward, if it was given one.
+    `arrays` has its completions' further per-token arrays, as long as `token_ids`.
     """
 
     token_ids: TokenIds
@@ -91,6 +98,7 @@ class Row:
     turn_numbers: tuple[int, ...]
     turn_rewards: tuple[float | None, ...]
     teacher_logprobs: Logprobs | None = None
+    arrays: Arrays = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def from_turn(cls, prompt_ids: TokenIds, completion: Completion, temperature: float, number: int = 0) -> "Row":
@@ -105,6 +113,7 @@ class Row:
             turn_ends=(len(prompt_ids) + len(completion.token_ids),),
             turn_numbers=(number,),
             turn_rewards=(None,),
+            arrays=after_unsampled(len(prompt_ids), completion.arrays),
         )
 
     def leads_to(self, prompt_ids: TokenIds, temperature: float) -> bool:
@@ -116,12 +125,14 @@ class Row:
     def extended(self, prompt_ids: TokenIds, completion: Completion, number: int) -> "Row":
         turn = Row.from_turn(prompt_ids, completion, self.temperature)
         turn.logprobs[: len(self.logprobs)] = self.logprobs
+        new_arrays = after_unsampled(len(prompt_ids) - len(self.token_ids), completion.arrays)
         return replace(
             turn,
             version_spans=self.version_spans + turn.version_spans,
             turn_ends=self.turn_ends + turn.turn_ends,
             turn_numbers=(*self.turn_numbers, number),
             turn_rewards=self.turn_rewards + turn.turn_rewards,
+            arrays=concatenate([self.arrays, new_arrays]),
         )
 
     @property
@@ -143,7 +154,8 @@ class Trajectory:
     """One episode. A failed one has its traceback in `error`, no reward, and the rows that it got to.
 
     `reward` includes those of its turns. `messages` is the conversation of its last turn, and `tools` has the
-    schemas that the model saw there. `seconds` says where its time went, and is not saved.
+    schemas that the model saw there. `seconds` says where its time went, and is not saved. `task_set` names
+    the set that its task is from, if that has a name.
     """
 
     group_id: str
@@ -159,6 +171,7 @@ class Trajectory:
     messages: Sequence[Mapping[str, Any]] = ()
     tools: Sequence[Mapping[str, Any]] = ()
     seconds: Mapping[str, float] = field(default_factory=dict)
+    task_set: str | None = field(default=None, kw_only=True)
 
     @property
     def status(self) -> Literal["ok", "failed"]:

@@ -58,6 +58,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
 
+DEFAULT_SAMPLING = Sampling()
+
+
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on every part and is the same in every process."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()

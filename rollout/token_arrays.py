@@ -1,65 +1,65 @@
-"""The one gate that ids and logprobs pass on their way from any reply into arrays."""
+"""The optional per-token arrays, each declared once.
 
-from collections.abc import Iterable
+Ids, logprobs and versions are always there. Any other array is declared in `TOKEN_ARRAYS`, and then travels by its
+name, with no code of its own: from a dialect's `Reply.arrays` through continuations to `Completion.arrays`, through
+turns to `Row.arrays`, and from there to a Parquet column and to `Batch.arrays`.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.errors import ReplyError
-from rollout.records import Logprobs, TokenIds
+from rollout.errors import RolloutError
 
-# vLLM sends this in place of -inf, NaN or a missing entry.
-LOGPROB_SENTINEL = -9999.0
-
-
-def read_ids(values: Iterable[int], count: int, width: int, field: str) -> TokenIds:
-    """An int32 array of `values`, which a typed decoder has already shown to be 32-bit integers."""
-    return checked_ids(np.fromiter(values, np.int32, count), width, field)
+T = TypeVar("T")
+Arrays = Mapping[str, NDArray[Any]]
 
 
-def read_logprobs(values: Iterable[float], count: int, field: str) -> Logprobs:
-    # Checked at full width: float32 would round a tiny positive value to a valid zero.
-    return checked_logprobs(np.fromiter(values, np.float64, count), field)
+class TokenArray(NamedTuple):
+    """A dense array with one number for each sampled token.
+
+    Attributes:
+        fill: What a row holds where the model did not sample. Parquet has null there, and a batch 0.
+        is_field: It is a field of `Row` and `Batch`, and no entry of their `arrays`. Only for released names.
+    """
+
+    dtype: type[np.generic]
+    fill: float
+    is_field: bool = False
 
 
-def checked_ids(ids: TokenIds, width: int, field: str) -> TokenIds:
-    # As unsigned numbers, negative ids are huge, so one comparison covers both ends.
-    unsigned = ids.view(np.uint32)
-    if len(ids) and unsigned.item(unsigned.argmax()) >= width:
-        position = int(np.argmax(unsigned >= width))
-        hint = (
-            "vLLM sends such placeholders when --async-scheduling meets speculative decoding: turn one off"
-            if ids[position] < 0
-            else "check that the client and the engine have the same model"
-        )
-        raise ReplyError(
-            f"{field}[{position}] has token id {ids[position]}, outside the model's {width} outputs; {hint}"
-        )
-    return ids
+TOKEN_ARRAYS = {
+    "teacher_logprobs": TokenArray(np.float32, math.nan, is_field=True),
+}
 
 
-def checked_logprobs(logprobs: NDArray[np.floating], field: str) -> Logprobs:
-    # argmax finds a NaN first, and costs a fraction of max on short arrays.
-    item = logprobs.item
-    if len(logprobs) and not (item(logprobs.argmax()) <= 0 and item(logprobs.argmin()) > LOGPROB_SENTINEL):
-        position = int(np.argmin((logprobs <= 0) & (logprobs > LOGPROB_SENTINEL)))
-        raise ReplyError(f"{field}[{position}] has logprob {logprobs[position]}, which is not a probability")
-    return logprobs.astype(np.float32, copy=False)
+def arrays_of(record: Any) -> dict[str, Any]:
+    """Every declared array that a `Row` or a `Batch` has."""
+    fields = {name: getattr(record, name) for name, declared in TOKEN_ARRAYS.items() if declared.is_field}
+    return {**{name: array for name, array in fields.items() if array is not None}, **record.arrays}
 
 
-def require_same_length(first: NDArray[np.generic], second: NDArray[np.generic], fields: str) -> None:
-    if len(first) != len(second):
-        raise ReplyError(
-            f"{fields} have unequal lengths, {len(first)} and {len(second)}: "
-            f"position {min(len(first), len(second))} is in only one"
-        )
+def as_keywords(arrays: Mapping[str, T]) -> dict[str, Any]:
+    """The arguments that give a new `Row` or `Batch` these arrays."""
+    fields = {name: array for name, array in arrays.items() if TOKEN_ARRAYS[name].is_field}
+    return {**fields, "arrays": {name: array for name, array in arrays.items() if name not in fields}}
 
 
-def require_same(first: TokenIds | Logprobs, second: TokenIds | Logprobs, fields: str, tolerance: float = 0) -> None:
-    if first is second:
-        return
-    require_same_length(first, second, fields)
-    differs = np.abs(first - second) > tolerance
-    if differs.any():
-        position = int(np.argmax(differs))
-        raise ReplyError(f"{fields} disagree at position {position}: {first[position]} and {second[position]}")
+def after_unsampled(count: int, arrays: Arrays) -> Arrays:
+    """`arrays`, each after `count` positions that the model did not sample."""
+    return {
+        name: np.concatenate([np.full(count, TOKEN_ARRAYS[name].fill, array.dtype), array])
+        for name, array in arrays.items()
+    }
+
+
+def concatenate(parts: Sequence[Arrays]) -> Arrays:
+    """Joins the arrays of consecutive runs of tokens. No value is made up for a run that lacks an array."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    for name in names:
+        if not all(name in part for part in parts):
+            raise RolloutError(f"only some replies of one sequence have {name}: start all engines in the same way")
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}

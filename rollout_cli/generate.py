@@ -4,26 +4,108 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from rollout import Task
-from rollout.episodes import Assignment, GroupRunner
-from rollout.errors import RolloutError
-from rollout.failure_budget import FailureBudget
+import msgspec
+from uvloop import new_event_loop
+
+from engine_launcher import EngineSpec, launch
+from engine_launcher.resolve import check_environment
+from rollout import Client, Fleet, Sampling, Task
+from rollout.client.core import core_of
+from rollout.episodes.failure_budget import FailureBudget
+from rollout.episodes.runner import EPISODE_TIMEOUT, GroupRunner
+from rollout.errors import RolloutError, require
+from rollout.fleet import UrlFleet
+from rollout.model import read_model_config
 from rollout.records import Group
-from rollout.run_folder import RunFolder, part_number
+from rollout.runs.folder import RunFolder, part_number
+from rollout.runs.identity import run_identity
+from rollout.runs.parquet import read_trajectories
+from rollout.tasks.formats.hub import is_dataset_name
+from rollout.tasks.order import Assignment
 from rollout.threads import off_loop
-from rollout.trajectory_files import read_trajectories
 from rollout_cli.display import console, progress_bar, routes_text
+from rollout_cli.inputs import api_key
 from rollout_cli.report import Report
+from rollout_cli.task_reader import TaskReader
 
 # With the time that a write takes, at least every 5 seconds.
 SAVE_SECONDS = 4.0
 MAX_FAILED_SHARE = 0.5
 
 
+class GenerateConfig(NamedTuple):
+    """The command's options. With `urls`, it uses running engines, and does not launch `engine`."""
+
+    reader: TaskReader
+    sources: Sequence[str]
+    limit: int | None
+    group_size: int
+    sampling: Sampling
+    seed: int
+    send_seeds: bool
+    pass_reward: float
+    engine: EngineSpec
+    urls: Sequence[str]
+    dialect: str
+
+    def as_saved(self) -> dict[str, Any]:
+        """The run's settings, under the keys of a training config."""
+        reader, agent = self.reader, self.reader.agent_config
+        settings = {
+            "model": reader.model,
+            "reward": agent.reward,
+            "agent": agent.agent,
+            "seed": self.seed,
+            "tasks": {
+                "files": [name if is_dataset_name(name) else str(Path(name).absolute()) for name in self.sources],
+                "template": reader.template,
+                "limit": self.limit,
+                "prompt_field": agent.prompt_field,
+                "system": agent.system,
+            },
+            "sampling": self.sampling,
+            "stream": {"group_size": self.group_size},
+            "client": {
+                "send_seeds": self.send_seeds,
+                "chat_template": reader.chat_template and str(Path(reader.chat_template).absolute()),
+            },
+            "engine": None if self.urls else self.engine,
+        }
+        return dict(msgspec.to_builtins(settings))
+
+
+def run_generation(config: GenerateConfig, out: Path) -> None:
+    reader = config.reader
+    agent = reader.agent_config.load_agent()
+    require(not (reader.template and reader.agent_config.prompt_field), "give --template or --prompt-field, not both")
+    fleet: Fleet | None = UrlFleet(config.urls, api_key()) if config.urls else None
+    read_model_config(reader.model)
+    if not fleet:
+        check_environment(config.engine)
+    tasks, settings = reader.read(config.sources), config.as_saved()
+    with ExitStack() as stack:
+        run = stack.enter_context(RunFolder(out, settings, run_identity("generate", settings, tasks, {})))
+        job = Job(run, tasks[: config.limit], config.pass_reward)
+        if job.remaining:
+            run.write_config()
+            client = Client(
+                fleet or stack.enter_context(launch(config.engine, log_dir=run.logs)),
+                model=reader.model,
+                chat_template=reader.chat_template,
+                engine=config.dialect,
+                send_seeds=config.send_seeds,
+            )
+            runner = GroupRunner(client, agent, config.group_size, config.sampling, config.seed, EPISODE_TIMEOUT)
+            stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(job.generate(runner))
+        job.report()
+
+
 class Job:
-    """Plays the tasks that `run` does not hold yet. A group in which every episode failed is played again."""
+    """Runs the tasks that `run` does not hold yet. A group in which every episode failed is run again."""
 
     def __init__(self, run: RunFolder, tasks: Sequence[Task], pass_reward: float) -> None:
         self._run = run
@@ -43,7 +125,7 @@ class Job:
         if done:
             console.print(f"{run.path} has {len(done)} finished tasks, and {len(self.remaining)} are left")
 
-    async def play(self, runner: GroupRunner) -> None:
+    async def generate(self, runner: GroupRunner) -> None:
         failures, earlier_tokens = FailureBudget(MAX_FAILED_SHARE, None), self._report.summary.tokens
         # Those before the last finished task are mostly the ones that failed before.
         for assignment in self.remaining:
@@ -60,7 +142,7 @@ class Job:
 
             async with runner.client as client:
                 console.print(f"Generating {routes_text(client.routes)}")
-                await off_loop(self._run.write_tokenizer, client._model.tokenizer)
+                await off_loop(self._run.write_tokenizer, core_of(client).model.tokenizer)
                 start = time.perf_counter()
                 await _run_and_save(runner, self.remaining, self._run, count)
                 tokens = self._report.summary.tokens - earlier_tokens
@@ -85,7 +167,7 @@ async def _run_and_save(
     unsaved: list[Group] = []
     numbers = itertools.count(max(map(part_number, run.parts()), default=-1) + 1)
 
-    async def play() -> None:
+    async def collect() -> None:
         async with aclosing(runner.as_finished(assignments)) as finished:
             async for _, group in finished:
                 unsaved.append(group)
@@ -97,15 +179,15 @@ async def _run_and_save(
             del unsaved[: len(groups)]
             run.write_part(next(numbers), "generate", 0, groups)
 
-    playing = asyncio.create_task(play())
+    collecting = asyncio.create_task(collect())
     saving = None
     try:
-        while not playing.done():
-            await asyncio.wait([playing], timeout=SAVE_SECONDS)
+        while not collecting.done():
+            await asyncio.wait([collecting], timeout=SAVE_SECONDS)
             saving = asyncio.ensure_future(off_loop(save))
             await asyncio.shield(saving)
-        playing.result()
+        collecting.result()
     finally:
-        playing.cancel()
-        await asyncio.gather(playing, *filter(None, [saving]), return_exceptions=True)
+        collecting.cancel()
+        await asyncio.gather(collecting, *filter(None, [saving]), return_exceptions=True)
         save()

@@ -1,24 +1,22 @@
 """Sends each step's metrics to TensorBoard, and to Weights & Biases."""
 
-import importlib.util
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollout.errors import InputError, require
-from rollout_cli.config import LogSection
+from rollout.errors import InputError
+from rollout.extras import require_package
+from rollout_cli.config.schema import LogSection
 
 Logger = Callable[[Mapping[str, Any]], None]
 
 
 def require_installed(section: LogSection) -> None:
     for package, wanted in (("tensorboard", section.tensorboard), ("wandb", section.wandb_project)):
-        require(
-            not wanted or importlib.util.find_spec(package),
-            f"logging needs {package}: run pip install {package}",
-        )
+        if wanted:
+            require_package(package, "logging")
 
 
 @contextmanager

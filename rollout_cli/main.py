@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -33,10 +32,10 @@ def train(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")] = None,
 ) -> None:
-    """Train a model with PPO or GRPO. The same command with the same --out goes on with an unfinished run."""
+    """Train a model with PPO or GRPO. The same command with the same --out resumes an unfinished run."""
     from datetime import datetime
 
-    from rollout_cli.config_files import load_config
+    from rollout_cli.config.files import load_config
     from rollout_cli.train import run_training
 
     out = out or Path("runs", f"{Path(config).stem}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
@@ -46,8 +45,8 @@ def train(
 @app.command("config")
 def print_config(config: ConfigName = "base", overrides: Overrides = None) -> None:
     """Print a config with every key and its help, to save and edit."""
-    from rollout_cli.config_files import read_values
-    from rollout_cli.config_help import commented_config
+    from rollout_cli.config.files import read_values
+    from rollout_cli.config.help import commented_config
 
     print(commented_config(read_values(config, overrides or ())))
 
@@ -88,31 +87,15 @@ def generate(
     engine_args: EngineArgs = None,
     max_model_len: MaxModelLen = None,
 ) -> None:
-    """Sample and score replies to tasks, without training. The same command goes on with an unfinished run."""
-    import asyncio
-
-    import msgspec
-
-    from engine_launcher import EngineSpec, launch
-    from engine_launcher.resolve import check_environment
-    from rollout import Client, Fleet, Sampling
-    from rollout.blocking import new_event_loop
-    from rollout.episodes import EPISODE_TIMEOUT, GroupRunner
-    from rollout.errors import require
-    from rollout.fleet import UrlFleet
-    from rollout.model import read_model_config
-    from rollout.run_folder import RunFolder
-    from rollout.task_files import is_dataset_name
-    from rollout.task_order import fingerprint
-    from rollout_cli.generate import Job
-    from rollout_cli.inputs import Play, api_key, template_fingerprint
+    """Sample and score replies to tasks, without training. The same command resumes an unfinished run."""
+    from engine_launcher import EngineSpec
+    from rollout import Sampling
+    from rollout_cli.generate import GenerateConfig, run_generation
+    from rollout_cli.inputs import AgentConfig
     from rollout_cli.task_reader import TaskReader
 
-    play = Play(agent, reward, reward_timeout, prompt_field, system)
-    agent_function = play.load_agent()
-    require(not (template and prompt_field), "give --template or --prompt-field, not both")
-    sampling = Sampling(max_tokens=max_tokens, temperature=temperature)
-    spec = EngineSpec(
+    agent_config = AgentConfig(agent, reward, reward_timeout, prompt_field, system)
+    engine = EngineSpec(
         model=model,
         # With a URL, it names a dialect.
         kind="auto" if url else kind,
@@ -123,58 +106,22 @@ def generate(
         max_model_len=max_model_len,
         seed=seed,
     )
-    fleet: Fleet | None = UrlFleet(url, api_key()) if url else None
-    read_model_config(model)
-    if not fleet:
-        check_environment(spec)
-    reader = TaskReader(
-        play,
-        model,
-        chat_template,
-        max_model_len,
-        template,
-        max_prompt_tokens,
-        overlong == "skip",
+    config = GenerateConfig(
+        reader=TaskReader(
+            agent_config, model, chat_template, max_model_len, template, max_prompt_tokens, overlong == "skip"
+        ),
+        sources=tasks,
+        limit=limit,
+        group_size=group_size,
+        sampling=Sampling(max_tokens=max_tokens, temperature=temperature),
+        seed=seed,
+        send_seeds=seeds,
+        pass_reward=pass_reward,
+        engine=engine,
+        urls=url or (),
+        dialect=kind,
     )
-    task_list = reader.read(tasks)
-    settings = {
-        "model": model,
-        "reward": reward,
-        "agent": agent,
-        "seed": seed,
-        "tasks": {
-            "files": [own if is_dataset_name(own) else str(Path(own).absolute()) for own in tasks],
-            "template": template,
-            "limit": limit,
-            "prompt_field": prompt_field,
-            "system": system,
-        },
-        "sampling": sampling,
-        "stream": {"group_size": group_size},
-        "client": {"send_seeds": seeds},
-        "engine": None if fleet else spec,
-    }
-    identity = {
-        "kind of run": "generate",
-        "--model": model,
-        "--tasks": fingerprint(task_list),
-        **{f"--{name.replace('_', '-')}": value for name, value in play.identity().items()},
-        "--chat-template": template_fingerprint(chat_template),
-        "--group-size": group_size,
-        "--max-tokens": max_tokens,
-        "--temperature": temperature,
-        "--seed": seed,
-    }
-    with ExitStack() as stack:
-        run = stack.enter_context(RunFolder(out, msgspec.to_builtins(settings), identity))
-        job = Job(run, task_list[:limit], pass_reward)
-        if job.remaining:
-            run.write_config()
-            fleet = fleet or stack.enter_context(launch(spec, log_dir=run.logs))
-            client = Client(fleet, model=model, chat_template=chat_template, engine=kind, send_seeds=seeds)
-            runner = GroupRunner(client, agent_function, group_size, sampling, seed, EPISODE_TIMEOUT)
-            stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(job.play(runner))
-        job.report()
+    run_generation(config, out)
 
 
 @app.command()
@@ -212,7 +159,7 @@ def export(
 
     from rollout import best_chats, read_run
     from rollout.errors import InputError, require
-    from rollout.storage import staged
+    from rollout.runs.atomic import staged
     from rollout_cli.display import console
 
     require(not out.exists(), f"{out} exists: choose another file")
@@ -266,7 +213,7 @@ def doctor(
     kind: Annotated[str, typer.Option("--engine", help="The engine's dialect, if not to be found out.")] = "auto",
     tolerance: Annotated[float, typer.Option(help="The mean logprob difference that counts as rounding.")] = 0.15,
 ) -> None:
-    """Say whether an engine is fit for RL. It changes nothing there, and exits with 1 if a check fails."""
+    """Say whether an engine is ready for RL. It changes nothing there, and exits with 1 if a check fails."""
     from rollout import BlockingClient, Limits
     from rollout.blocking import examine_blocking
     from rollout.errors import printable

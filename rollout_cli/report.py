@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from rollout.episodes.summary import Summary, pass_at_k
 from rollout.errors import failure_cause, printable
 from rollout.records import Group
-from rollout.summary import Summary, pass_at_k
 
 CAUSES_SHOWN = 5
 

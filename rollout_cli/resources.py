@@ -4,19 +4,19 @@ from msgspec.structs import replace
 
 from engine_launcher import EngineSpec
 from engine_launcher.resolve import default_gpu_share
-from rollout_cli.config import Config
+from rollout_cli.config.schema import Config
 from trainer_bridge import TrainerSpec
 
 
 def divide_resources(config: Config, gpus: float, cores: int) -> tuple[EngineSpec, TrainerSpec]:
-    if config.take_turns:
+    if config.schedule.take_turns:
         return config.engine, config.trainer
     specs = share_gpus(config.engine, config.trainer, gpus)
-    return share_cores(*specs, cores) if config.stream.max_staleness else specs
+    return share_cores(*specs, cores) if config.schedule.max_staleness else specs
 
 
 def share_cores(engine: EngineSpec, trainer: TrainerSpec, cores: int) -> tuple[EngineSpec, TrainerSpec]:
-    """For when they compute at the same time: torch is several times slower on cores that it must share."""
+    """Divides the cores for asynchronous training: torch is several times slower on cores that it must share."""
     half = cores // 2
     return (
         replace(engine, threads=engine.threads or max(1, half // engine.replicas)),
@@ -25,7 +25,7 @@ def share_cores(engine: EngineSpec, trainer: TrainerSpec, cores: int) -> tuple[E
 
 
 def share_gpus(engine: EngineSpec, trainer: TrainerSpec, gpus: float) -> tuple[EngineSpec, TrainerSpec]:
-    """So that a config also runs on a single GPU. Several workers cannot share one."""
+    """Divides the GPUs, so that a config also runs on a single one. Several workers cannot share one."""
     if trainer.workers > 1 and trainer.gpus is None:
         trainer = replace(trainer, gpus=int(gpus > 0))
     unclaimed = gpus - (engine.gpus or 0) * engine.replicas - (trainer.gpus or 0) * trainer.workers

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rollout import ContextFullError, Task, read_tasks
 from rollout.model import Model, read_chat_template, read_model_config
-from rollout.rewards.matching import expected_answer
-from rollout.rewards.numbers import expected_number
-from rollout.tasks import find_prompt
-from rollout_cli.inputs import Play
+from rollout.rewards.builtin.matching import expected_answer
+from rollout.rewards.builtin.numbers import expected_number
+from rollout.tasks.prompts import find_prompt
+from rollout_cli.inputs import AgentConfig
 
 ANSWER_CHECKS: dict[str | None, Callable[[Task], object]] = {
     "math": expected_answer,
@@ -23,9 +23,9 @@ SPARE_TOKENS = 8
 
 @dataclass(frozen=True)
 class TaskReader:
-    """An agent of the user's makes its own prompts, so theirs are not checked."""
+    """Reads tasks and checks their prompts and answers, unless the user's agent makes its own."""
 
-    play: Play
+    agent_config: AgentConfig
     model: str
     chat_template: str | Path | None
     context_length: int | None
@@ -38,15 +38,15 @@ class TaskReader:
         return read_tasks(source, template=self.template, check=self._check, skip=skip)
 
     def _check(self, task: Task) -> None:
-        if self.play.agent:
+        if self.agent_config.agent:
             return
-        prompt = find_prompt(task, self.play.prompt_field)
-        if self.play.reward in ANSWER_CHECKS:
-            ANSWER_CHECKS[self.play.reward](task)
+        prompt = find_prompt(task, self.agent_config.prompt_field)
+        if self.agent_config.reward in ANSWER_CHECKS:
+            ANSWER_CHECKS[self.agent_config.reward](task)
         # No token is shorter than a byte, so most prompts need no tokenizing.
         if isinstance(prompt, str) and len(prompt.encode(errors="replace")) + self._overhead <= self._limit:
             return
-        if (length := len(self._model.encode_task_prompt(prompt, self.play.system))) > self._limit:
+        if (length := len(self._model.encode_task_prompt(prompt, self.agent_config.system))) > self._limit:
             advice = "" if self.skips_overlong else ": shorten it, raise the limit, or set overlong to skip"
             raise ContextFullError(f"the prompt has {length} tokens, over the limit of {self._limit}{advice}")
 
@@ -56,7 +56,7 @@ class TaskReader:
 
     @functools.cached_property
     def _overhead(self) -> int:
-        return len(self._model.encode_task_prompt("a", self.play.system)) + SPARE_TOKENS
+        return len(self._model.encode_task_prompt("a", self.agent_config.system)) + SPARE_TOKENS
 
     @functools.cached_property
     def _limit(self) -> int:

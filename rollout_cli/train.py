@@ -1,6 +1,5 @@
 """`rollout train`: wires a config to the engines, the trainer and the loop."""
 
-import importlib.util
 import os
 import random
 from collections.abc import Mapping
@@ -13,31 +12,27 @@ import msgspec
 from engine_launcher import launch, ray_cluster
 from engine_launcher.resolve import check_environment
 from rollout import BlockingClient, Task, with_teacher
+from rollout.episodes.session import Agent
 from rollout.errors import require
+from rollout.extras import require_package
 from rollout.fleet import UrlFleet
 from rollout.model import read_model_config
-from rollout.rewards.names import load_function
-from rollout.run_folder import RunFolder, checkpoint_step
-from rollout.session import Agent
-from rollout_cli.config import Config
-from rollout_cli.config_files import config_as_saved
+from rollout.rewards.load import load_function
+from rollout.runs.folder import RunFolder, checkpoint_step
+from rollout.runs.identity import run_identity
+from rollout_cli.config.files import config_as_saved
+from rollout_cli.config.schema import Config
 from rollout_cli.display import console, progress_bar, routes_text, step_line
-from rollout_cli.inputs import api_key, template_fingerprint, without_folder
+from rollout_cli.inputs import api_key
 from rollout_cli.loggers import Logger, open_loggers, require_installed
 from rollout_cli.resources import divide_resources
-from trainer_bridge.evaluation import Evaluation, has_evaluation
-from trainer_bridge.identity import run_identity
+from trainer_bridge.loop.evaluation import Evaluation, lacks_evaluation
 
 HeldOut = list[Task] | dict[str, list[Task]]
-# They set where and how fast the trainer runs, not what it learns.
-FREE_TRAINER_KEYS = (
-    *("model", "seed", "workers", "gpus", "cpus", "threads", "offload", "track_kl", "decay_steps"),
-    *("micro_batch_tokens", "packing", "share_prefixes", "gradient_checkpointing"),
-)
 
 
 def run_training(config: Config, out: Path) -> None:
-    agent = config.play().load_agent()
+    agent = config.agent_config().load_agent()
     functions = _trainer_functions(config)
     if config.teacher.url:
         # Before it is saved, since it may hold a password.
@@ -47,11 +42,11 @@ def run_training(config: Config, out: Path) -> None:
     require_installed(config.log)
     tasks, held_out = _split_tasks(config)
     evaluation = Evaluation(held_out, config.eval_sampling)
-    with RunFolder(out, config_as_saved(config), _identity(config, tasks, evaluation)) as run:
+    identity, steps = run_identity("train", config, tasks, evaluation.sets), config.schedule.steps
+    with RunFolder(out, config_as_saved(config), identity) as run:
         done = max(map(checkpoint_step, run.checkpoints()), default=0)
-        lacks_evaluation = held_out and not any(m["step"] == done and has_evaluation(m) for m in run.read_metrics())
         held_out_count = sum(map(len, evaluation.sets.values()))
-        if done < config.steps or (done == config.steps and lacks_evaluation):
+        if done < steps or (done == steps and held_out and lacks_evaluation(run.read_metrics(), done)):
             console.print(
                 f"Training {config.model} on {len(tasks)} tasks, {held_out_count} held out. Writing {run.path}"
                 + (f", on from step {done}" if done else "")
@@ -60,7 +55,7 @@ def run_training(config: Config, out: Path) -> None:
                 with open_loggers(config.log, run.path, config_as_saved(config), done) as log:
                     _launch_and_train(config, run, agent, functions, tasks, held_out, log)
             except KeyboardInterrupt:
-                console.print(f"Stopped. To go on, run the same command with --out {run.path}")
+                console.print(f"Stopped. To resume, run the same command with --out {run.path}")
                 raise
         else:
             console.print(f"This run has taken its {done} steps. Raise steps to train it further")
@@ -76,7 +71,7 @@ def _launch_and_train(
     held_out: HeldOut,
     log: Logger,
 ) -> None:
-    from engine_launcher.placement import total_gpus
+    from engine_launcher.cluster.placement import total_gpus
     from trainer_bridge import RayTrainer, train
 
     with ExitStack() as stack:
@@ -85,7 +80,7 @@ def _launch_and_train(
             agent = with_teacher(agent, stack.enter_context(teacher))
         progress = stack.enter_context(progress_bar())
         stack.enter_context(ray_cluster())
-        bar = progress.add_task("Starting", total=config.steps)
+        bar = progress.add_task("Starting", total=config.schedule.steps)
 
         def report(metrics: Mapping[str, Any]) -> None:
             console.print(step_line(metrics))
@@ -93,7 +88,7 @@ def _launch_and_train(
             progress.update(bar, description="Training", completed=metrics["step"])
 
         engine_spec, trainer_spec = divide_resources(config, total_gpus(), os.cpu_count() or 1)
-        if config.take_turns:
+        if config.schedule.take_turns:
             engines = stack.enter_context(launch(engine_spec, log_dir=run.logs))
             require(
                 engines.gpu_ids or not engines.spec.gpus,
@@ -116,7 +111,7 @@ def _launch_and_train(
             agent,
             tasks,
             out=run,
-            schedule=config.schedule(),
+            schedule=config.schedule,
             sampling=config.sampling,
             eval_tasks=held_out,
             eval_sampling=config.eval_sampling,
@@ -125,25 +120,10 @@ def _launch_and_train(
 
 
 def _trainer_functions(config: Config) -> dict[str, Any]:
-    require(
-        not config.trainer.lora_rank or importlib.util.find_spec("peft"),
-        "trainer.lora_rank needs peft: run pip install peft",
-    )
+    if config.trainer.lora_rank:
+        require_package("peft", "trainer.lora_rank")
     named = (("advantage", config.advantage, "batch"), ("policy_loss", config.policy_loss, "tokens"))
     return {role: load_function(name, role, (parameter,)) for role, name, parameter in named if name}
-
-
-def _identity(config: Config, tasks: list[Task], evaluation: Evaluation) -> dict[str, Any]:
-    trainer = msgspec.structs.asdict(config.trainer)
-    return {
-        **run_identity(config.model, config.schedule(), config.sampling, tasks, evaluation),
-        **config.play().identity(),
-        "chat template": template_fingerprint(config.client.chat_template),
-        "advantage": without_folder(config.advantage),
-        "policy_loss": without_folder(config.policy_loss),
-        "teacher": config.teacher.model or bool(config.teacher.url),
-        **{f"trainer.{key}": value for key, value in trainer.items() if key not in FREE_TRAINER_KEYS},
-    }
 
 
 def _split_tasks(config: Config) -> tuple[list[Task], HeldOut]:

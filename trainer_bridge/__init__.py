@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainer_bridge.schedule import Schedule
+from trainer_bridge.loop.schedule import Schedule
 from trainer_bridge.spec import TrainerSpec
 
 if TYPE_CHECKING:
+    from trainer_bridge.algorithms.objective import SampledTokens
     from trainer_bridge.batch import Batch, collate
-    from trainer_bridge.exports import to_openrlhf, to_slime, to_verl
-    from trainer_bridge.loop import train
-    from trainer_bridge.objective import SampledTokens
-    from trainer_bridge.ppo import PPOTrainer
-    from trainer_bridge.ray_trainer import RayTrainer
+    from trainer_bridge.interop.exports import to_openrlhf, to_slime, to_verl
+    from trainer_bridge.interop.trl_rollouts import TrlRollouts
+    from trainer_bridge.loop.train import train
+    from trainer_bridge.ppo.ray_trainer import RayTrainer
+    from trainer_bridge.ppo.trainer import PPOTrainer
     from trainer_bridge.reward_model import RewardModel
     from trainer_bridge.trainer import StepResult, Trainer
-    from trainer_bridge.trl_rollouts import TrlRollouts
 
 __all__ = [
     "Batch",
@@ -39,17 +39,17 @@ __all__ = [
 _MODULES = {
     "Batch": "batch",
     "collate": "batch",
-    "to_openrlhf": "exports",
-    "to_slime": "exports",
-    "to_verl": "exports",
-    "train": "loop",
-    "PPOTrainer": "ppo",
-    "RayTrainer": "ray_trainer",
+    "to_openrlhf": "interop.exports",
+    "to_slime": "interop.exports",
+    "to_verl": "interop.exports",
+    "train": "loop.train",
+    "PPOTrainer": "ppo.trainer",
+    "RayTrainer": "ppo.ray_trainer",
     "RewardModel": "reward_model",
-    "SampledTokens": "objective",
+    "SampledTokens": "algorithms.objective",
     "StepResult": "trainer",
     "Trainer": "trainer",
-    "TrlRollouts": "trl_rollouts",
+    "TrlRollouts": "interop.trl_rollouts",
 }
 
 if not TYPE_CHECKING:

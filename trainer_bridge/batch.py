@@ -1,7 +1,8 @@
 """Trajectories as tensors."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from rollout.errors import require
 from rollout.records import Group, Row, Trajectory
+from rollout.token_arrays import TOKEN_ARRAYS, arrays_of, as_keywords
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +38,20 @@ class Batch:
     episode_index: Tensor
     # [rows, tokens], if the episodes had a teacher.
     teacher_logprobs: Tensor | None = None
+    # [rows, tokens]: the rows' further per-token arrays, by name.
+    arrays: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     def to(self, device: torch.device | str) -> "Batch":
-        return replace(self, **{name: tensor.to(device) for name, tensor in vars(self).items() if tensor is not None})
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
+        return replace(self, **moved, arrays={name: tensor.to(device) for name, tensor in self.arrays.items()})
 
 
 def _reward_to_go(episode: Trajectory, row: Row) -> float:
-    turns = (turn for own in episode.rows for turn in zip(own.turn_numbers, own.turn_rewards, strict=True))
+    turns = (turn for other in episode.rows for turn in zip(other.turn_numbers, other.turn_rewards, strict=True))
     return float(
         (episode.reward or 0) - sum(reward for number, reward in turns if reward and number < row.turn_numbers[0])
     )
@@ -62,12 +68,14 @@ def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
     episodes = trainable_episodes(groups)
     owners = [index for index, episode in enumerate(episodes) for _ in episode.rows]
     rows = [row for episode in episodes for row in episode.rows]
-    taught = [row.teacher_logprobs for row in rows if row.teacher_logprobs is not None]
-    require(len(taught) in (0, len(rows)), "only some of the episodes were scored by a teacher")
+    row_arrays = [arrays_of(row) for row in rows]
+    names = [name for name in TOKEN_ARRAYS if any(name in arrays for arrays in row_arrays)]
+    for name in names:
+        require(all(name in arrays for arrays in row_arrays), f"only some of the episodes have {name}")
     unrewarded = sum(episode.reward is None for episode in episodes)
     # With a teacher alone, every reward is the same 0, which gives no advantage.
     require(
-        not unrewarded or (taught and unrewarded == len(episodes)),
+        not unrewarded or ("teacher_logprobs" in names and unrewarded == len(episodes)),
         "an episode has no reward: the agent must return one",
     )
     group_ids = {name: index for index, name in enumerate(dict.fromkeys(e.group_id for e in episodes))}
@@ -87,6 +95,10 @@ def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
         for end, reward in zip(row.turn_ends, row.turn_rewards, strict=True):
             if reward:
                 turn_rewards[index, end - 1] = reward
+    optional = {
+        name: padded([arrays[name] for arrays in row_arrays], 0, TOKEN_ARRAYS[name].dtype).masked_fill_(~loss_mask, 0)
+        for name in names
+    }
     return Batch(
         token_ids=padded([row.token_ids for row in rows], pad_id, np.int64),
         attention_mask=torch.from_numpy(attention_mask),
@@ -99,5 +111,5 @@ def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
         temperatures=torch.tensor([row.temperature for row in rows], dtype=torch.float32),
         group_index=torch.tensor([group_ids[episodes[owner].group_id] for owner in owners]),
         episode_index=torch.tensor(owners),
-        teacher_logprobs=padded(taught, 0, np.float32).masked_fill_(~loss_mask, 0) if taught else None,
+        **as_keywords(optional),
     )

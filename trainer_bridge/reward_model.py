@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from rollout.errors import InputError, RewardError, require, suggest
-from rollout.model import load_tokenizer, task_messages
+from rollout.model import load_tokenizer, prompt_messages
 from rollout.records import Completion, Conversation, Task
-from rollout.tasks import find_prompt
+from rollout.tasks.prompts import find_prompt
 from rollout.threads import off_loop
 
 
@@ -74,7 +74,7 @@ class RewardModel:
             messages = completion.messages
         else:
             prompt = find_prompt(task, self._prompt_field)
-            messages = [*task_messages(prompt, None), {"role": "assistant", "content": completion.text}]
+            messages = [*prompt_messages(prompt, None), {"role": "assistant", "content": completion.text}]
         if self._tokenizer.chat_template:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False)
             return list(self._tokenizer.encode(text, add_special_tokens=False))

@@ -13,12 +13,17 @@ from numpy.testing import assert_allclose
 from engine_launcher.conformance.models import CONTEXT, END, WIDTH, Reference, build_model, build_tokenizer
 from rollout import BlockingClient, Client, Completion, RolloutError, Sampling, Session, Task
 from rollout.blocking import examine_blocking
+from rollout.client.core import AnyClient, core_of
 from rollout.dialects import Dialect, Request
 
 PROMPT = list(range(40, 60))
 # Some engines refuse prompts that come nearer to the end of the context.
 CONTEXT_MARGIN = 8
 OPTIONS = [{}, {"encoding": "pairs"}, {"text": "local"}, {"flush_tokens": 3}]
+
+
+def dialect_of(client: AnyClient) -> Dialect:
+    return core_of(client).pool.replicas[0].dialect
 
 
 def generate_all(client: BlockingClient, prompts: Sequence[list[int]], sampling: Sampling) -> list[Completion]:
@@ -52,7 +57,7 @@ class EngineConformance:
 
     @pytest.fixture
     def updating_client(self, client: BlockingClient, model: str) -> Iterator[BlockingClient]:
-        if type(client._client._engines[0].dialect).load_weights is Dialect.load_weights:
+        if type(dialect_of(client)).load_weights is Dialect.load_weights:
             pytest.skip("the dialect does not update weights")
         yield client
         client.load_weights(model, 0)
@@ -133,7 +138,7 @@ class EngineConformance:
 
         async def abort_until_continued() -> Completion:
             async with Client(engines, model=model, **self.client_options, **options) as client:
-                dialect = client._engines[0].dialect
+                dialect = dialect_of(client)
                 if type(dialect).abort is Dialect.abort:
                     pytest.skip("the dialect does not abort")
                 requests: list[Request] = []
@@ -161,7 +166,7 @@ class EngineConformance:
     def test_a_generation_in_parts_is_whole(self, client: BlockingClient, model: str) -> None:
         out = client.generate(PROMPT, Sampling(max_tokens=30, ignore_eos=True))
         assert (len(out.token_ids), out.finish_reason, client.counters.cut_short) == (30, "length", 0)
-        assert client.counters.requests == (1 if client._client._engines[0].dialect.flushes else 5)
+        assert client.counters.requests == (1 if dialect_of(client).flushes else 5)
         assert_allclose(out.logprobs, Reference(model).of_reply(PROMPT, out.token_ids.tolist()), atol=self.tolerance)
         self.assert_text(out, out.token_ids.tolist())
 
@@ -174,7 +179,7 @@ class EngineConformance:
             messages: list[dict[str, Any]] = []
             for question in ("one", "what is two", "three"):
                 messages.append({"role": "user", "content": question})
-                reply = await session._chat(messages, None, Sampling(max_tokens=12, temperature=0.7))
+                reply = await session.chat_turn(messages, None, Sampling(max_tokens=12, temperature=0.7))
                 messages.append(reply.message)
                 sampled.extend(reply.completion.token_ids.tolist())
 
@@ -186,7 +191,7 @@ class EngineConformance:
 
     @pytest.mark.parametrize(("start", "top_k"), [(1, 0), (1, 1), (150, 5)])
     def test_scores_match_transformers(self, client: BlockingClient, model: str, start: int, top_k: int) -> None:
-        if not client._client.can_score:
+        if not core_of(client).can_score:
             pytest.skip("the dialect does not score")
         ids, reference = np.random.default_rng(0).integers(WIDTH - 40, size=200).tolist(), Reference(model)
         ids[160:162] = 0, WIDTH - 1

@@ -8,12 +8,12 @@ import threading
 import torch
 import transformers
 from aiohttp import web
+from uvloop import new_event_loop
 
 from engine_launcher.embedded.runner import Runner
 from engine_launcher.embedded.scheduler import Scheduler
 from engine_launcher.embedded.server import Server
 from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS
-from rollout.blocking import new_event_loop
 from rollout.errors import require
 from rollout.model import load_tokenizer
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollout.architecture import require_plain_scores
+from rollout.transformers_models import require_plain_scores
 
 # For each layer, keys and values of shape [heads, tokens, head size].
 PromptCache = dict[int, tuple[Tensor, Tensor]]

@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rollout.detokenize import decode_after, find_stop
 from rollout.sampling import Sampling
-from rollout.text import decode_after, find_stop
 
 # A character takes at most this many tokens.
 MAX_CHARACTER_BYTES = 4

@@ -8,26 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine_launcher.embedded.adapter import Adapter
 from engine_launcher.embedded.attention import Attender, BatchCache, PromptCache, PromptPass, cached_attention
 from engine_launcher.embedded.cpu_linear import pack_linear_layers
-from rollout.architecture import (
+from rollout.errors import EngineError, require
+from rollout.transformers_models import (
+    attention_kernels,
     has_plain_attention,
     read_causal_model,
     register_attention,
     shared_length,
     steady_rope_length,
 )
-from rollout.errors import EngineError, require
 
 ATTENTION = "rollout_embedded"
 PROMPT_CHUNK_TOKENS = 1024
 SCORE_CHUNK_TOKENS = 128
 MAX_CACHED_PROMPTS = 64
-# cuDNN's attention plans anew for every shape, and the shape changes at each step.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +147,7 @@ class Runner:
         """The logits of the last `keep` positions."""
         if self.is_asleep:
             raise EngineError("the engine is asleep")
-        with sdpa_kernel(ATTENTION_KERNELS):
+        with attention_kernels():
             output = self._model(
                 input_ids=token_ids,
                 position_ids=positions,

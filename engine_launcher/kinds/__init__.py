@@ -1,12 +1,16 @@
-"""How each kind of engine is started."""
+"""The command line and environment that start each kind of engine.
 
+An engine's flags appear in its module here, and nowhere else. They make its logprobs those of the sampled distribution.
+"""
+
+import importlib
 import sys
 
-from engine_launcher.kinds import embedded, sglang, vllm
-from engine_launcher.kinds.base import Command, Replica
+from engine_launcher.kinds.base import Command, Kind, Replica
+from engine_launcher.spec import KIND_NAMES
 from rollout.fleet import LOOPBACK_COLLECTIVES
 
-KINDS = {"embedded": embedded.KIND, "vllm": vllm.KIND, "sglang": sglang.KIND}
+KINDS: dict[str, Kind] = {name: importlib.import_module(f"{__name__}.{name}").KIND for name in KIND_NAMES}
 # For "auto": the first of these that is installed. Without a GPU, the last.
 PREFERRED = ("vllm", "embedded")
 

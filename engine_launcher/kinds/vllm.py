@@ -4,8 +4,7 @@ import sys
 from pathlib import Path
 
 from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, Replica
-from engine_launcher.skeleton import skeleton_of
-from rollout.architecture import linear_layer_names
+from rollout.transformers_models import linear_layer_names, skeleton_of
 
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
 PLUGIN_NAME = "rollout"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rollout.chat.messages import Message
+from rollout.detokenize import before_stop
 from rollout.records import Completion
-from rollout.text import before_stop
 
 HERMES_OPENING = "<tool_call>"
 _HERMES_CALL = re.compile(r"<tool_call>\s*")

@@ -1,16 +1,11 @@
-"""Tools are typed Python functions, sync or async."""
+"""JSON schemas for tools, which are typed Python functions."""
 
 import functools
 import inspect
-import json
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import msgspec
-
-from rollout.errors import InputError, RolloutError, require, suggest
-from rollout.threads import call_tool
+from rollout.errors import InputError, require
 
 Tool = Callable[..., Any]
 
@@ -19,38 +14,6 @@ def tool_schemas(tools: Sequence[Tool | Mapping[str, Any]] | None) -> list[dict[
     """OpenAI's form, for functions and for schemas that have it already."""
     require(tools is None or isinstance(tools, list | tuple), "tools must be a list of functions or schemas")
     return [_schema(tool) for tool in tools] if tools else None
-
-
-async def run_tool(tools: Sequence[Tool], call: Mapping[str, Any]) -> str:
-    """What to tell the model. Its mistakes and the tool's exceptions are errors for it to read.
-
-    A `RolloutError` is not its mistake, and fails the episode.
-    """
-    name, by_name = call["function"]["name"], {tool.__name__: tool for tool in tools}
-    if name not in by_name:
-        return f"Error: there is no tool {name!r}. {suggest(name, by_name)}"
-    try:
-        result = await call_tool(by_name[name], **_typed(by_name[name], call["function"]["arguments"]))
-    except RolloutError:
-        raise
-    except (Exception, SystemExit) as error:
-        return f"Error: {type(error).__name__}: {error}"
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-
-
-def _typed(tool: Tool, arguments: str) -> dict[str, Any]:
-    given, hints = json.loads(arguments), typing.get_type_hints(tool)
-    inspect.signature(tool).bind(**given)
-    typed = {}
-    for name, value in given.items():
-        try:
-            typed[name] = msgspec.convert(value, hints.get(name, Any), strict=False)
-        except msgspec.ValidationError as error:
-            raise TypeError(f"argument {name!r}: {error}") from None
-        # A type that msgspec cannot check.
-        except TypeError:
-            typed[name] = value
-    return typed
 
 
 def _schema(tool: Any) -> dict[str, Any]:

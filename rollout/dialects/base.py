@@ -5,11 +5,11 @@ from typing import ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 
+from rollout.dialects.http import Link
+from rollout.dialects.reply import Reply
 from rollout.errors import RefusedError
 from rollout.records import Scores
-from rollout.replies import Reply
 from rollout.sampling import Sampling
-from rollout.transport import Link
 
 
 class Preferences(NamedTuple):
@@ -22,7 +22,7 @@ class Preferences(NamedTuple):
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
-    """One try. `max_tokens` and `seed` stand in for those of `sampling`, since a try may continue another."""
+    """One attempt. `max_tokens` and `seed` override those of `sampling`, since it may continue another."""
 
     id: str
     token_ids: list[int]
@@ -59,7 +59,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def parse(self, body: bytes, width: int) -> Reply:
-        """Reads a reply from a model with `width` outputs. `ReplyError` is retried, and `RefusedError` is not."""
+        """Parses a reply. `width` is the vocabulary size. `ReplyError` is retried, and `RefusedError` is not."""
 
     async def abort(self, request_id: str) -> None:
         """Frees a request's slot. By default, closing its connection has to do that."""
@@ -86,7 +86,7 @@ class Dialect(ABC):
         raise self._cannot_update()
 
     async def load_adapter(self, path: str, version: int) -> None:
-        """The same for a LoRA adapter in peft's format, which replaces any earlier one."""
+        """While paused: loads a LoRA adapter in peft's format, in place of any earlier one, like `load_weights`."""
         raise RefusedError(f"{type(self).__name__} cannot load adapters: merge this one, or use vLLM")
 
     async def sleep(self) -> None:

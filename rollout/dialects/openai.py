@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from rollout.dialects.http import Link
 from rollout.errors import RefusedError
-from rollout.transport import Link
 
 
 class ModelCard(msgspec.Struct):

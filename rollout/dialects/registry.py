@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from rollout.dialects.base import Dialect, Preferences
+from rollout.dialects.http import Link
 from rollout.dialects.sglang import SglangDialect
 from rollout.dialects.vllm import CompactDialect, GenerateDialect
 from rollout.dialects.vllm_completions import CompletionsDialect
 from rollout.errors import InputError, RefusedError, suggest
-from rollout.transport import Link
 
 ENTRY_POINT_GROUP = "rollout.dialects"
 # Each in order of preference.

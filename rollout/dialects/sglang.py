@@ -7,13 +7,21 @@ import msgspec
 
 from rollout.dialects import openai
 from rollout.dialects.base import Dialect, Preferences, Request
+from rollout.dialects.http import Link
+from rollout.dialects.reply import (
+    Int32,
+    LabelSpan,
+    Reply,
+    decode_body,
+    read_ids,
+    read_logprobs,
+    require_same,
+    require_tiling,
+)
+from rollout.dialects.scores import build_scores
 from rollout.errors import EngineError, RefusedError, ReplyError
 from rollout.records import Scores
-from rollout.replies import Int32, LabelSpan, Reply, decode_body, require_tiling
-from rollout.score_replies import build_scores
 from rollout.threads import off_loop
-from rollout.token_arrays import read_ids, read_logprobs, require_same
-from rollout.transport import Link
 
 
 class _ModelInfo(msgspec.Struct):
@@ -180,10 +188,10 @@ def _request_body(
     }
 
 
-def _parse_scores(body: bytes, token_ids: list[int], top_k: int, width: int) -> Scores:
+def _parse_scores(body: bytes, token_ids: list[int], top_k: int, vocab_size: int) -> Scores:
     meta = decode_body(body, _SCORE_DECODER).meta_info
     # It scores the vocabulary's last id like any other, but reports it as 0.
-    as_reported = [token_id % (width - 1) for token_id in token_ids]
+    as_reported = [token_id % (vocab_size - 1) for token_id in token_ids]
     if [entry.token_id for entry in meta.input_token_logprobs] not in (token_ids, as_reported):
         raise ReplyError("input_token_logprobs is not about the tokens that were sent")
     # An alternative's -inf arrives as null.

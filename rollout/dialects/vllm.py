@@ -8,13 +8,14 @@ import msgspec
 
 from rollout.dialects import openai
 from rollout.dialects.base import Dialect, Preferences, Request
+from rollout.dialects.compact import parse_reply
+from rollout.dialects.http import Link
+from rollout.dialects.reply import Reply
+from rollout.dialects.scores import parse_packed_scores, parse_prompt_logprobs
 from rollout.errors import EngineError, NotServedError, RefusedError
 from rollout.records import Scores
-from rollout.replies import Reply, parse_reply
 from rollout.sampling import Sampling
-from rollout.score_replies import parse_packed_scores, parse_prompt_logprobs
 from rollout.threads import off_loop
-from rollout.transport import Link
 
 GENERATE_ROUTE = "/inference/v1/generate"
 COMPACT_ROUTE = "/inference/v1/rollout"
@@ -190,8 +191,8 @@ class GenerateDialect(VllmDialect):
 
 class CompactDialect(GenerateDialect):
     route = COMPACT_ROUTE
-    _encoding: str
-    _features: list[str]
+    encoding: str
+    features: list[str]
 
     @classmethod
     async def open(cls, link: Link, preferences: Preferences) -> Self | None:
@@ -201,20 +202,20 @@ class CompactDialect(GenerateDialect):
         encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in offer.encodings]
         dialect = await super(GenerateDialect, cls).open(link, preferences) if encodings else None
         if dialect:
-            dialect._encoding, dialect._features = encodings[0], offer.features
+            dialect.encoding, dialect.features = encodings[0], offer.features
             dialect.flushes = "flush" in offer.features
         return dialect
 
     def encode(self, request: Request) -> bytes:
         body = self._body(request, self._preferences.engine_text)
-        body["encoding"] = self._encoding
+        body["encoding"] = self.encoding
         flush_tokens = self._preferences.flush_tokens
         if flush_tokens and request.max_tokens > flush_tokens and self.flushes:
             body["flush_tokens"] = flush_tokens
         return msgspec.json.encode(body)
 
     async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
-        if "score" not in self._features:
+        if "score" not in self.features:
             return await super().score(request_id, token_ids, top_k, width)
         reply = await self._link.infer(f"{self.route}/score", {"token_ids": token_ids, "top_k": top_k})
         return parse_packed_scores(reply, len(token_ids) - 1, top_k)

@@ -5,13 +5,21 @@ from typing import Any, Literal
 import msgspec
 
 from rollout.dialects.base import Request
+from rollout.dialects.reply import (
+    Int32,
+    LabelSpan,
+    Reply,
+    decode_body,
+    read_ids,
+    read_logprobs,
+    require_same_length,
+    require_tiling,
+)
+from rollout.dialects.scores import parse_prompt_logprobs
 from rollout.dialects.vllm import ONE_TOKEN, VllmDialect, sampling_fields
 from rollout.errors import RefusedError, ReplyError
 from rollout.records import Scores
-from rollout.replies import Int32, LabelSpan, Reply, decode_body, require_tiling
-from rollout.score_replies import parse_prompt_logprobs
 from rollout.threads import off_loop
-from rollout.token_arrays import read_ids, read_logprobs, require_same_length
 
 
 class _Logprobs(msgspec.Struct, gc=False):

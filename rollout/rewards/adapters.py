@@ -6,10 +6,10 @@ from typing import Any
 
 from rollout.errors import require
 from rollout.records import Completion, Conversation, Task
+from rollout.rewards.builtin.matching import expected_answer
 from rollout.rewards.groups import PerGroup
-from rollout.rewards.matching import expected_answer
 from rollout.rewards.values import Reward
-from rollout.tasks import find_prompt
+from rollout.tasks.prompts import find_prompt
 from rollout.threads import call_reward
 
 

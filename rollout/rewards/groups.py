@@ -28,7 +28,7 @@ def per_group(reward: Callable[..., Any]) -> Callable[..., Any]:
 Grade = Callable[[list[Completion]], Awaitable[Any]]
 
 
-class Gathering:
+class GroupBarrier:
     """Where the episodes of a group wait for each other, until all that still run have come."""
 
     def __init__(self, size: int, timeout: float) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from rollout.runs.folder import metrics_lines
+
 Metrics = dict[str, float]
 
 # A title, and a pattern for the metrics under it. What a pattern captures names the series.
@@ -26,13 +28,13 @@ NUMBERS = (int, float)
 PHASES = ("generate", "train", "update", "eval", "checks", "queue", "engine", "tools", "reward", "agent")
 
 
-def read_history(path: Path) -> tuple[list[Metrics], int]:
+def read_history(folder: Path) -> tuple[list[Metrics], int]:
     """The numbers of each step, and how many lines were not a step's metrics."""
     try:
-        *lines, _unfinished = path.read_bytes().split(b"\n")
+        lines = metrics_lines(folder)
     except OSError:
         return [], 0
-    parsed = [_numbers(line) for line in lines if line.strip()]
+    parsed = [_numbers(line) for line in lines]
     history = [metrics for metrics in parsed if "step" in metrics]
     return history, len(parsed) - len(history)
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from rollout.errors import require
-from rollout.run_folder import part_number, part_split, saved_parts
+from rollout.runs.folder import part_number, part_split, saved_parts
 from rollout_cli.viewer.census import Census, stamp
 from rollout_cli.viewer.charts import CURVES, TIMES, charts, read_history
 from rollout_cli.viewer.groups import COLUMNS, describe_group
@@ -66,7 +66,7 @@ class Run:
         return {"metrics": str(stamp(self._metrics)), "parts": str(hash(parts))}
 
     def overview(self) -> dict[str, Any]:
-        history, damaged_lines = read_history(self._metrics)
+        history, damaged_lines = read_history(self.folder)
         return {
             "name": self.folder.name.encode(errors="replace").decode(),
             "model": self._model(),

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from rollout.errors import InputError, require
-from rollout.storage import staged
+from rollout.runs.atomic import staged
 from rollout_cli.viewer.groups import COLUMNS, describe_group
 from rollout_cli.viewer.page import SIGNATURE, render_page
 from rollout_cli.viewer.parts import UNREADABLE, open_part, run_starts, spans_from

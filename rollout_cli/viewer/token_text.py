@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from rollout.run_folder import TOKENIZER_FILE
+from rollout.runs.folder import TOKENIZER_FILE
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # Bytes that are still no character after this many tokens never will be.

@@ -10,28 +10,43 @@ import typer.main
 
 from engine_launcher.fleet import LaunchedFleet
 from rollout.blocking import BlockingStream
-from rollout.engine import Counters
-from rollout.trajectory_files import SCHEMA
-from rollout.weights import WeightUpdate
-from rollout_cli.config_files import FIELDS
+from rollout.client.counters import Counters
+from rollout.client.weights.update import WeightUpdate
+from rollout.episodes.recording import ChatTurn
+from rollout.episodes.scheduler import Dropped
+from rollout.runs.parquet import SCHEMA
+from rollout_cli.config.files import FIELDS
 from rollout_cli.main import app
 
 PINNED = Path(__file__).with_suffix(".txt")
-PACKAGES = ("rollout", "rollout.dialects", "rollout.rewards", "engine_launcher", "trainer_bridge")
+PACKAGES = (
+    "rollout",
+    "rollout.dialects",
+    "rollout.rewards",
+    "engine_launcher",
+    "engine_launcher.conformance",
+    "trainer_bridge",
+)
 # Not exported, but returned by what is.
-RETURNED = (LaunchedFleet, BlockingStream, Counters, WeightUpdate)
+RETURNED = (LaunchedFleet, BlockingStream, Counters, WeightUpdate, ChatTurn, Dropped)
 
 
 def describe_function(name, function):
     """A line for each parameter, so that adding one changes no other line."""
     yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}()"
-    parameters = [own for own in inspect.signature(function).parameters.values() if own.name != "self"]
-    for place, own in enumerate(parameters):
-        position = f"{place}: " if own.kind is own.POSITIONAL_OR_KEYWORD else ""
+    parameters = [
+        parameter for parameter in inspect.signature(function).parameters.values() if parameter.name != "self"
+    ]
+    for place, parameter in enumerate(parameters):
+        position = f"{place}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
         default = (
-            "" if own.default is own.empty else "=..." if dataclasses.is_dataclass(own.default) else f"={own.default!r}"
+            ""
+            if parameter.default is parameter.empty
+            else "=..."
+            if dataclasses.is_dataclass(parameter.default)
+            else f"={parameter.default!r}"
         )
-        yield f"{name}({position}{own.name}{default})"
+        yield f"{name}({position}{parameter.name}{default})"
 
 
 def describe_class(name, value, is_made_by_users):
@@ -40,10 +55,11 @@ def describe_class(name, value, is_made_by_users):
     else:
         yield f"class {name}"
     ours = [base for base in value.__mro__ if base.__module__.startswith(PACKAGES)]
-    for member_name in sorted({own for base in ours for own in vars(base)}):
+    for member_name in sorted({member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}):
         if not member_name.startswith("_"):
-            member = getattr(value, member_name)
-            if inspect.isroutine(member):
+            member = getattr(value, member_name, None)
+            # Subclasses name the suite's tests and fixtures, but only pytest calls them.
+            if inspect.isroutine(member) and value.__name__ != "EngineConformance":
                 yield from describe_function(f"{name}.{member_name}", member)
             else:
                 yield f"{name}.{member_name}"
@@ -56,7 +72,7 @@ def public_api():
             value = getattr(module, name)
             if inspect.isclass(value):
                 yield from describe_class(
-                    f"{package}.{name}", value, name not in ("Session", "Link", "Fleet", "Trainer")
+                    f"{package}.{name}", value, name not in ("Session", "Link", "Fleet", "Trainer", "EngineConformance")
                 )
             elif inspect.isfunction(value):
                 yield from describe_function(f"{package}.{name}", value)

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from rollout_cli.config_files import load_config
+from rollout_cli.config.files import load_config
 from tests.support.examples import PAGES, ROOT, blocks_of
 
 

@@ -11,7 +11,7 @@ import pytest
 import ray
 
 from engine_launcher import EngineSpec, launch, ray_cluster
-from engine_launcher.process import free_port
+from engine_launcher.processes.server import free_port
 from rollout import BlockingClient, RolloutError, Sampling
 from tests.support.servers import descendants, is_alive, listening_on, wait_for
 from tests.support.trajectories import episode, row

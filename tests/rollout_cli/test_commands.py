@@ -10,8 +10,8 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from engine_launcher.conformance.models import build_model, build_tokenizer
-from rollout.run_folder import RunFolder
-from rollout_cli.config_files import SHIPPED
+from rollout.runs.folder import RunFolder
+from rollout_cli.config.files import SHIPPED
 from tests.support.servers import engine_settings, wait_for
 from tests.support.trajectories import chat
 
@@ -153,7 +153,7 @@ def test_ctrl_c_saves_the_run_and_the_same_command_goes_on(tiny_model, tmp_path)
         assert any(line.startswith("step   2") for line in first.stdout)
         os.killpg(first.pid, signal.SIGINT)
         output, errors = first.communicate()
-    assert first.returncode == 130 and "To go on" in output and "Traceback" not in errors
+    assert first.returncode == 130 and "To resume" in output and "Traceback" not in errors
     saved = metrics_of(tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [f"step-{saved[-1]['step']:06d}"]
 

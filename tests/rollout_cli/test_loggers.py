@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollout_cli.config import LogSection
+from rollout_cli.config.schema import LogSection
 from rollout_cli.loggers import open_loggers
 
 

@@ -10,7 +10,7 @@ import psutil
 from engine_launcher import EngineSpec
 from engine_launcher.kinds import command_for
 from engine_launcher.kinds.base import Replica
-from engine_launcher.process import start_server
+from engine_launcher.processes.server import start_server
 from engine_launcher.resolve import resolve
 
 

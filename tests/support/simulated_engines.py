@@ -19,8 +19,7 @@ import numpy as np
 from aiohttp import web
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
-
-from rollout.blocking import new_event_loop
+from uvloop import new_event_loop
 
 ROWS, WIDTH = 61, 384
 CORRUPTIONS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from engine_launcher.process import free_port
+from engine_launcher.processes.server import free_port
 
 
 def main():

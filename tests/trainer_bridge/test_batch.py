@@ -4,7 +4,7 @@ import torch
 from rollout import RolloutError
 from tests.support.trajectories import episode, row
 from trainer_bridge import collate
-from trainer_bridge.gap import logprob_gap
+from trainer_bridge.loop.gap import logprob_gap
 
 
 def test_masks_come_from_who_produced_a_token_even_when_padding_is_the_end_token():

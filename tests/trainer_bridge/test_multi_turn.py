@@ -12,12 +12,12 @@ from transformers import AutoModelForSequenceClassification
 
 from engine_launcher.conformance.models import Reference, build_model, build_tokenizer
 from rollout import BlockingClient, RolloutError, Row, Sampling, single_turn, with_teacher
-from rollout.trajectory_files import read_trajectories
+from rollout.runs.parquet import read_trajectories
 from tests.support.servers import engine_process
 from tests.support.trajectories import completion, episode, row
-from tests.trainer_bridge.test_ppo import new_trainer, record_gradients
+from tests.trainer_bridge.ppo.test_trainer import new_trainer, record_gradients
 from trainer_bridge import RewardModel, Schedule, collate, train
-from trainer_bridge.advantages import gae
+from trainer_bridge.algorithms.advantages import gae
 
 
 def two_turns(first_reward=None):

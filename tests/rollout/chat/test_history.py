@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from rollout import Sampling
-from tests.rollout.chat.conftest import logprob_after
+from rollout.client.core import core_of
+from tests.rollout.conftest import logprob_after
 from tests.support import templates
 
 LOOK_UP = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
@@ -133,8 +134,8 @@ async def test_a_retry_branches_from_the_sampled_ids_and_another_temperature_get
 
 async def test_only_new_messages_are_tokenized(scripted, monkeypatch):
     engine, encoded = await scripted(), []
-    encode = engine.client._model.encode
-    monkeypatch.setattr(engine.client._model, "encode", lambda text: encoded.append(text) or encode(text))
+    encode = core_of(engine.client).model.encode
+    monkeypatch.setattr(core_of(engine.client).model, "encode", lambda text: encoded.append(text) or encode(text))
 
     async def agent(session, task):
         messages = [user("one")]

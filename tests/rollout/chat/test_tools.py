@@ -4,7 +4,7 @@ import json
 import pytest
 
 from rollout import RolloutError, Sampling, tool_loop
-from rollout.chat.tools import run_tool
+from rollout.episodes.tools import run_tool
 from tests.support import templates
 
 

@@ -1,0 +1,131 @@
+"""Starts a server as a supervised process group, and knows when it is ready."""
+
+import contextlib
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+from engine_launcher.kinds.base import HOST, Command
+from engine_launcher.processes import watchdog
+from rollout.errors import LaunchError
+
+PORT_TRIES = 3
+POLL_SECONDS = 0.1
+LOG_TAIL_LINES = 40
+LOG_TAIL_BYTES = 64_000
+
+
+class ServerProcess:
+    def __init__(self, command: Command, environment: Mapping[str, str], host: str, port: int, log: Path) -> None:
+        self._host = host
+        self.port = port
+        self._log = log
+        with log.open("ab") as output:
+            self._log_start = output.tell()
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", watchdog.__file__, *command.arguments],
+                env={**environment, **command.environment},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def wait_until_ready(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not (self._answers() and self._owns_port()):
+            if report := self.exit_report():
+                raise LaunchError(f"while starting, it {report}")
+            if time.monotonic() > deadline:
+                raise LaunchError(
+                    f"it was not ready in {timeout:g} s: raise start_timeout if it is only slow. {self.log_tail()}"
+                )
+            time.sleep(POLL_SECONDS)
+
+    def exit_report(self) -> str | None:
+        """None while the server runs."""
+        code = self._process.poll()
+        return None if code is None else f"exited with code {code}. {self.log_tail()}"
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(watchdog.GRACE_SECONDS + 1)
+        # In case the server ended its own children, the watcher among them.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def log_tail(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - LOG_TAIL_BYTES))
+            lines = log.read().decode(errors="replace").splitlines()
+        earlier, tail = lines[:-LOG_TAIL_LINES], lines[-LOG_TAIL_LINES:]
+        # A server's last traceback often says only that a worker failed, whose own error came earlier.
+        causes = [line for line in earlier if "Error: " in line][-1:]
+        return "\n".join([f"The end of {self._log}:", *causes, *(["..."] if earlier else []), *tail])
+
+    def _answers(self) -> bool:
+        connection = http.client.HTTPConnection(self._host, self.port, timeout=5)
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+    def _owns_port(self) -> bool:
+        """Another server may have taken the port since it was chosen."""
+        with contextlib.suppress(psutil.Error):
+            leader = psutil.Process(self.pid)
+            return any(
+                connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (self.port,)
+                for process in [leader, *leader.children(recursive=True)]
+                for connection in process.net_connections("tcp")
+            )
+        return False
+
+
+def free_port(port: int = 0, host: str = HOST) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port))
+        except (OSError, OverflowError) as error:
+            raise LaunchError(f"cannot listen on port {port} ({error}): choose another") from None
+        return int(probe.getsockname()[1])
+
+
+def start_server(
+    command_for_port: Callable[[int], Command],
+    environment: Mapping[str, str],
+    log: Path,
+    timeout: float,
+    port: int | None = None,
+    host: str = HOST,
+) -> ServerProcess:
+    """A ready server. Engines also pick ports of their own, so any clash of ports leads to another try."""
+    tries_left = PORT_TRIES
+    while True:
+        chosen = free_port(port or 0, host)
+        server = ServerProcess(command_for_port(chosen), environment, host, chosen, log)
+        try:
+            server.wait_until_ready(timeout)
+        except BaseException as error:
+            server.stop()
+            tries_left -= 1
+            if not (tries_left and "address already in use" in str(error).lower()):
+                raise
+        else:
+            return server

@@ -1,0 +1,220 @@
+"""The inside of an open client. Episodes, the doctor and the training loop use it; users get `Client`."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, NamedTuple, Protocol, Self, cast, runtime_checkable
+
+from rollout.client.affinity import Affinity
+from rollout.client.counters import Counters
+from rollout.client.generation import Generation
+from rollout.client.health import HealthMonitor
+from rollout.client.pool import ReplicaPool
+from rollout.client.replica import Connection, Replica
+from rollout.client.retries import Retrier
+from rollout.client.weights.sleep import Sleep
+from rollout.client.weights.transport import WeightTransport
+from rollout.client.weights.update import WeightUpdate, WeightUpdater
+from rollout.client.weights.verify import Check, Probe, probe_prompt
+from rollout.dialects import Dialect, Preferences
+from rollout.dialects.http import HttpSessions, Link
+from rollout.dialects.registry import open_dialect
+from rollout.errors import ContextFullError, RolloutError, UnreachableError, require
+from rollout.fleet import Endpoint, Fleet
+from rollout.limits import Limits
+from rollout.model import Model, Prompt
+from rollout.records import Completion, Scores, TokenIds
+from rollout.sampling import Sampling
+from rollout.threads import off_loop
+
+log = logging.getLogger(__name__)
+
+
+class ClientOptions(NamedTuple):
+    """`Client`'s arguments, validated."""
+
+    fleet: Fleet
+    model_name: str | None
+    chat_template: str | None
+    dialects: Sequence[type[Dialect]]
+    preferences: Preferences
+    split_tokens: int | None
+    send_seeds: bool
+    agent_host: str
+    limits: Limits
+
+
+class ClientCore:
+    """Connects the pool, the retrier, the updater and the health monitor. `Client` documents its methods.
+
+    Attributes:
+        loop: The event loop that it runs on.
+        on_close: What is undone when it closes, latest first.
+    """
+
+    def __init__(
+        self,
+        options: ClientOptions,
+        counters: Counters,
+        http: HttpSessions,
+        connections: Sequence[Connection],
+        model: Model,
+    ) -> None:
+        limits = options.limits
+        replicas = [
+            Replica(index, connection, model.vocab_size, options.split_tokens, counters)
+            for index, connection in enumerate(connections)
+        ]
+        self.options = options
+        self.counters = counters
+        self.model = model
+        self.loop = asyncio.get_running_loop()
+        self.pool = ReplicaPool(replicas, limits.requests_per_engine, counters)
+        self.updater = WeightUpdater(self.pool, limits)
+        connect = functools.partial(_connect, options, http)
+        self.health = HealthMonitor(options.fleet, connect, self.pool, self.updater, limits, counters)
+        self._retrier = Retrier(self.pool, limits, counters)
+        dialects = [connection.dialect for connection in connections]
+        self._context_length = min(filter(None, (dialect.context_length for dialect in dialects)), default=None)
+        prompt_limits = (dialect.longest_prompt for dialect in dialects)
+        self._longest_prompt = min(filter(None, [(self._context_length or 2**31) - 1, *prompt_limits]))
+        self._is_asleep = False
+        self.on_close = AsyncExitStack()
+        for close in (self.updater.close, http.close, self._stop_requests):
+            self.on_close.push_async_callback(close)
+
+    @classmethod
+    async def open(cls, options: ClientOptions, counters: Counters) -> Self:
+        endpoints = options.fleet.endpoints()
+        http = HttpSessions(options.limits, len(endpoints))
+        try:
+            connections = [await _connect(options, http, endpoint) for endpoint in endpoints]
+            name = options.model_name or endpoints[0].model or connections[0].dialect.model
+            model = await off_loop(Model, name, options.chat_template)
+        except BaseException:
+            await http.close()
+            raise
+        for connection in connections:
+            log.info("Generating through %s%s", connection.endpoint.url, connection.dialect.route)
+        return cls(options, counters, http, connections, model)
+
+    @property
+    def routes(self) -> dict[str, str]:
+        return {replica.endpoint.url: replica.dialect.route for replica in self.pool.replicas}
+
+    @property
+    def can_score(self) -> bool:
+        return all(replica.can_score for replica in self.pool.replicas)
+
+    async def encode(self, prompt: Prompt) -> TokenIds:
+        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            return await off_loop(self.model.encode, cast(Any, prompt))
+        return self.model.checked_ids(cast(Any, prompt))
+
+    async def generate(self, prompt: Prompt, sampling: Sampling, affinity: Affinity) -> Completion:
+        prompt_ids = (type(prompt) is list and self.model.as_id_list(prompt)) or await self.encode(prompt)
+        seed = sampling.seed if self.options.send_seeds else None
+        generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed)
+        await self._retrier.finish(generation, affinity)
+        if generation.was_cut_short:
+            self.counters.cut_short += 1
+            if self.counters.cut_short == 1:
+                log.warning(
+                    "An engine ended a reply at %d tokens, before max_tokens: it has a limit of its own",
+                    generation.count,
+                )
+        if self.options.preferences.engine_text and (completion := generation.with_engine_text()):
+            return completion
+        self.counters.local_decodes += 1
+        return await off_loop(self._decode, generation)
+
+    async def score(self, token_ids: Sequence[int] | TokenIds, start: int, top_k: int = 0) -> Scores:
+        require(self.can_score, "these engines cannot score tokens: their dialect has no score method")
+        ids, vocab_size = self.model.checked_ids(token_ids), self.model.vocab_size
+        require(1 <= start < len(ids), f"start must be at least 1 and below the {len(ids)} tokens, not {start}")
+        require(0 <= top_k <= vocab_size, f"top_k must be from 0 to {vocab_size}, not {top_k}")
+        require(
+            len(ids) <= self.options.limits.score_tokens,
+            f"{len(ids)} tokens are over the scoring budget of {self.options.limits.score_tokens}: "
+            "raise Limits.score_tokens, if the engines have the memory",
+        )
+        scores = await self._retrier.score(ids.tolist(), int(top_k))
+        rows = slice(start - 1, None)
+        # Copies, so that the scores of a long prompt are not kept alive.
+        return Scores(scores.logprobs[rows].copy(), scores.top_token_ids[rows].copy(), scores.top_logprobs[rows].copy())
+
+    async def update_weights(
+        self, transport: WeightTransport, version: int, check: Check | None, temperature: float, tolerance: float | None
+    ) -> WeightUpdate:
+        """`Client.load_weights`, for any transport."""
+        self._require_awake()
+        require(
+            isinstance(version, int) and 0 <= version < 10**9,
+            f"version must be a whole number from 0 to 999,999,999, not {version!r}",
+        )
+        require(0.01 <= temperature <= 2, f"the probe's temperature must be from 0.01 to 2, not {temperature}")
+        probe = None
+        if check:
+            keeps_cache = self.options.preferences.keep_prefix_cache
+            prompt = probe_prompt(self.model.vocab_size, self._context_length, fresh=keeps_cache)
+            seed, timeout = version if self.options.send_seeds else None, self.options.limits.stall_timeout
+            probe = Probe(prompt, check, temperature, tolerance, seed, timeout, not keeps_cache)
+        return await self.updater.update(transport, version, probe)
+
+    @asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        self._require_awake()
+        probe = probe_prompt(self.model.vocab_size, self._context_length)
+        self._is_asleep = True
+        try:
+            async with Sleep(self.pool, self.health.is_restarting, probe, self.options.limits.stall_timeout).asleep():
+                yield
+        finally:
+            self._is_asleep = False
+
+    async def _stop_requests(self) -> None:
+        await self.health.close()
+        self.pool.close()
+        for replica in self.pool.replicas:
+            await replica.finish_aborts()
+
+    def _decode(self, generation: Generation) -> Completion:
+        return generation.with_local_text(self.model.tokenizer)
+
+    def _budget(self, prompt_length: int, sampling: Sampling) -> int:
+        if self._context_length is None:
+            return int(sampling.max_tokens)
+        if prompt_length > self._longest_prompt:
+            raise ContextFullError(
+                f"the prompt has {prompt_length} tokens, which leaves no room in the engines' context of "
+                f"{self._context_length}: shorten it, or give the engines a longer context"
+            )
+        return min(int(sampling.max_tokens), self._context_length - prompt_length)
+
+    def _require_awake(self) -> None:
+        require(not self._is_asleep, "the engines are asleep: leave the asleep() block first")
+
+
+@runtime_checkable
+class AnyClient(Protocol):
+    """A `Client` or a `BlockingClient`."""
+
+    def _open_core(self) -> ClientCore: ...
+
+
+def core_of(client: AnyClient) -> ClientCore:
+    """The inside of a client, for this project's own code. Raises if the client is not open."""
+    return client._open_core()
+
+
+async def _connect(options: ClientOptions, http: HttpSessions, endpoint: Endpoint) -> Connection:
+    link = Link(endpoint, http)
+    try:
+        async with asyncio.timeout(options.limits.connect_timeout):
+            return Connection(endpoint, link, await open_dialect(options.dialects, link, options.preferences))
+    except TimeoutError:
+        raise UnreachableError(f"engine {link.url} did not answer within connect_timeout") from None
+    except RolloutError as error:
+        raise type(error)(f"cannot use engine {link.url}: {error}") from None

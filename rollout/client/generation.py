@@ -1,0 +1,147 @@
+"""One generation in progress. It may take several attempts, each continuing from the tokens received so far."""
+
+import itertools
+import os
+import secrets
+from typing import Any
+
+import numpy as np
+
+from rollout.detokenize import before_stop, cut_at_stop, decode_after
+from rollout.dialects import Request
+from rollout.dialects.reply import LabelSpan, Reply
+from rollout.errors import ReplyError
+from rollout.records import Completion, FinishReason, TokenIds, VersionSpan
+from rollout.sampling import Sampling, derive_seed
+from rollout.token_arrays import concatenate
+
+_PROCESS_TAG = secrets.token_hex(6)
+_request_numbers = itertools.count()
+
+
+def version_of(label: str | int | None) -> int:
+    """The version that an engine's label names. Before its first update, an engine has no number: that is 0."""
+    text = str(label)
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
+
+
+def new_request_id() -> str:
+    """A unique id. Its length is fixed, because an engine may match the ids to abort by prefix."""
+    return f"{_PROCESS_TAG}{os.getpid():08x}{next(_request_numbers):012x}"
+
+
+class Generation:
+    def __init__(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, budget: int, seed: int | None) -> None:
+        self._prompt_ids = prompt_ids
+        self._sampling = sampling
+        self._budget = budget
+        self._seed = seed
+        self._replies: list[Reply] = []
+        self._spans: list[VersionSpan] = []
+        self._continued = False
+        self._attempt_budget = budget
+        self.count = 0
+        # Whether the current attempt's last line has come.
+        self.attempt_ended = False
+        self.finish_reason: FinishReason | None = None
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether an engine ended it for its length, though it had room left."""
+        return (
+            self.finish_reason == "length" and self._replies[-1].finish_reason == "length" and self.count < self._budget
+        )
+
+    def next_request(self, max_tokens: int | None = None) -> Request:
+        self.attempt_ended = False
+        self._continued = self.count > 0
+        if not self._continued:
+            self._replies.clear()
+        token_ids = self._prompt() + self._sampled() if self._continued else self._prompt()
+        # With its first seed again, a continuation would repeat the draws that it began with.
+        seed = self._seed
+        if seed is not None and (self._continued or not (type(seed) is int and 0 <= seed < 2**63)):
+            seed = derive_seed(seed, self.count)
+        self._attempt_budget = min(self._budget, self.count + max_tokens) if max_tokens else self._budget
+        return Request(new_request_id(), token_ids, self._sampling, self._attempt_budget - self.count, seed)
+
+    def add(self, reply: Reply, dispatch_version: int) -> None:
+        """Takes a reply's tokens. Those without a version get the one that the engine had at dispatch."""
+        count = len(reply.token_ids)
+        if self.attempt_ended:
+            raise ReplyError("the reply continues after its finish_reason")
+        if self.count + count > self._attempt_budget:
+            raise ReplyError(f"token_ids goes past max_tokens, at position {self._attempt_budget - self.count}")
+        if reply.finish_reason in ("stop", "length") and self.count + count == 0:
+            raise ReplyError(f"finish_reason is {reply.finish_reason!r}, but position 0 has no token")
+        for span in reply.label_spans or [LabelSpan(dispatch_version, 0, count)]:
+            self._add_span(version_of(span.version), span.end + self.count)
+        self._replies.append(reply)
+        self.count += count
+        self.attempt_ended = reply.finish_reason is not None
+        if reply.finish_reason == "stop":
+            self.finish_reason = "stop"
+        elif reply.finish_reason == "length" and not self._attempt_budget == self.count < self._budget:
+            self.finish_reason = "length"
+
+    def end_attempt(self, longest_prompt: int | None) -> None:
+        """Finishes an interrupted generation that is out of budget, or too long to be continued as a prompt."""
+        too_long = self.count and longest_prompt and len(self._prompt_ids) + self.count > longest_prompt
+        if self.finish_reason is None and (too_long or self.count == self._budget):
+            self.finish_reason = "length"
+            self._continued = True
+
+    def with_engine_text(self) -> Completion | None:
+        """The completion, unless text is missing or split over attempts, where a character may span the join."""
+        texts = [reply.text for reply in self._replies if reply.text is not None]
+        if self._continued or len(texts) < len(self._replies):
+            return None
+        assert self.finish_reason
+        text, matched = "".join(texts), self._replies[-1].stop_reason
+        # When one token completes several stop strings, engines differ in which they pick.
+        if len(self._sampling.stop) > 1 and matched in self._sampling.stop:
+            text = before_stop(text + str(matched), self._sampling.stop)
+        return self._completion(self.count, text, self.finish_reason)
+
+    def with_local_text(self, tokenizer: Any) -> Completion:
+        assert self.finish_reason
+        prompt, token_ids = self._prompt(), self._sampled()
+        if cut := cut_at_stop(tokenizer, prompt, token_ids, self._sampling.stop):
+            # No engine saw a stop string that spans a join, so generation ran on past it.
+            count = cut[0] if self._continued else self.count
+            return self._completion(count, cut[1], "stop")
+        if self.finish_reason == "stop":
+            token_ids.pop()
+        return self._completion(self.count, decode_after(tokenizer, prompt, token_ids), self.finish_reason)
+
+    def without_text(self) -> Completion:
+        assert self.finish_reason
+        return self._completion(self.count, "", self.finish_reason)
+
+    def _prompt(self) -> list[int]:
+        return self._prompt_ids if isinstance(self._prompt_ids, list) else self._prompt_ids.tolist()
+
+    def _sampled(self) -> list[int]:
+        return [token_id for reply in self._replies for token_id in reply.token_ids.tolist()]
+
+    def _add_span(self, version: int, end: int) -> None:
+        start = self._spans[-1].end if self._spans else 0
+        if end == start:
+            return
+        if self._spans and self._spans[-1].version == version:
+            start = self._spans.pop().start
+        self._spans.append(VersionSpan(version, start, end))
+
+    def _completion(self, count: int, text: str, finish_reason: FinishReason) -> Completion:
+        first = self._replies[0]
+        token_ids, logprobs, arrays = first.token_ids, first.logprobs, first.arrays or {}
+        if len(self._replies) > 1:
+            token_ids = np.concatenate([reply.token_ids for reply in self._replies])
+            logprobs = np.concatenate([reply.logprobs for reply in self._replies])
+            arrays = concatenate([reply.arrays or {} for reply in self._replies if len(reply.token_ids)])
+        spans = self._spans
+        if count < self.count:
+            token_ids, logprobs = token_ids[:count], logprobs[:count]
+            arrays = {name: array[:count] for name, array in arrays.items()}
+            spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < count]
+        return Completion(token_ids, logprobs, text, finish_reason, tuple(spans), arrays=arrays)

@@ -1,0 +1,52 @@
+"""The weight transport for folders: a Hugging Face checkpoint, or a LoRA adapter in peft's format."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rollout.client.replica import Replica
+from rollout.client.weights.transport import WeightTransport
+from rollout.errors import EngineError, require
+from rollout.fleet import Fleet
+from rollout.model import is_adapter
+from rollout.threads import off_loop
+
+
+class FolderTransport(WeightTransport):
+    """The fleet puts the files where each engine can read them, and the engine loads them from there."""
+
+    can_resend = True
+
+    def __init__(self, fleet: Fleet, folder: str | os.PathLike[str]) -> None:
+        self._fleet = fleet
+        self._folder = Path(folder).resolve()
+        require(
+            any(self._folder.glob("*.safetensors")), f"{self._folder} has no .safetensors file: use save_pretrained"
+        )
+        self._is_adapter = is_adapter(self._folder)
+        self._staging = contextlib.ExitStack()
+        self._paths: dict[Replica, str] = {}
+
+    async def open(self) -> None:
+        self._path_for = await off_loop(lambda: self._staging.enter_context(self._fleet.stage_weights(self._folder)))
+
+    async def prepare(self, replicas: Sequence[Replica]) -> Mapping[Replica, EngineError]:
+        fetches = (off_loop(self._path_for, replica.index) for replica in replicas)
+        failures = {}
+        for replica, path in zip(replicas, await asyncio.gather(*fetches, return_exceptions=True), strict=True):
+            if isinstance(path, EngineError):
+                failures[replica] = path
+            elif isinstance(path, BaseException):
+                raise path
+            else:
+                self._paths[replica] = path
+        return failures
+
+    async def send(self, replica: Replica, version: int) -> None:
+        load = replica.dialect.load_adapter if self._is_adapter else replica.dialect.load_weights
+        await load(self._paths[replica], version)
+
+    async def close(self) -> None:
+        await off_loop(self._staging.close)

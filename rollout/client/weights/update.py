@@ -1,0 +1,225 @@
+"""Updates the replicas' weights through any transport, and keeps the current ones for replicas that recover."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollout.client.pool import ReplicaPool
+from rollout.client.replica import Replica, answer_within
+from rollout.client.weights.transport import WeightTransport
+from rollout.client.weights.verify import CheckFailed, Measurement, Probe, ReferenceScores
+from rollout.errors import EngineError, RefusedError, RolloutError, UnreachableError, WeightUpdateError
+from rollout.limits import Limits
+
+# How often an update is tried, if no replica takes it and they can be brought back.
+UPDATE_ROUNDS = 3
+# How long replicas that have taken an update wait for the others, at least.
+STRAGGLER_SECONDS = 15.0
+DRAIN_GRACE = 2.0
+FIRST_DRAIN_WAIT = 0.05
+
+
+@dataclass(frozen=True)
+class WeightUpdate:
+    """The result of a weight update.
+
+    Attributes:
+        probe_gap: The largest mean absolute logprob difference on any engine, or None without a check.
+        left_out: For each engine that does not hold this version yet, why not.
+    """
+
+    version: int
+    probe_gap: float | None
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def verified(self) -> bool:
+        return self.probe_gap is not None
+
+
+@dataclass
+class _Weights:
+    version: int
+    transport: WeightTransport
+    checked: bool
+    reference: ReferenceScores | None = None
+    seconds_to_load: float = 0.0
+
+
+class WeightUpdater:
+    def __init__(self, pool: ReplicaPool, limits: Limits) -> None:
+        self._pool = pool
+        self._limits = limits
+        self._current: _Weights | None = None
+        # Those that no replica can need any more.
+        self._unused: list[WeightTransport] = []
+
+    @property
+    def version(self) -> int:
+        if self._current:
+            return self._current.version
+        return max(replica.version for replica in self._pool.serving or self._pool.replicas)
+
+    async def update(self, transport: WeightTransport, version: int, probe: Probe | None) -> WeightUpdate:
+        """Sends new weights, which become the current ones if any replica takes them. The others are removed."""
+        pool, weights, adopted = self._pool, _Weights(version, transport, checked=probe is not None), False
+        try:
+            await transport.open()
+            for rounds_left in reversed(range(UPDATE_ROUNDS)):
+                try:
+                    if update := await self._update_all(weights, probe):
+                        return update
+                finally:
+                    adopted = self._current is weights
+                faults = " ".join(str(replica.state.fault) for replica in pool.replicas)
+                # A first update that reachable engines fail shows a wrong set-up, which no restart fixes.
+                if not rounds_left or (not self._current and len(pool.reachable) == len(pool.replicas)):
+                    break
+                try:
+                    await pool.slots.wait_until_serving()
+                except EngineError:
+                    break
+            raise WeightUpdateError(faults)
+        finally:
+            if not adopted:
+                self._unused.append(transport)
+            await self._close_unused()
+
+    async def restore(self, replica: Replica) -> bool:
+        """Brings a replica to the current weights, inside `pool.recovery()`. False if only an update can do that."""
+        weights, timeout = self._current, self._limits.stall_timeout
+        if weights is None:
+            return not replica.state.unverified and replica.has_its_first_weights
+        if replica.state.unverified or replica.dialect.version_label != str(weights.version):
+            if not weights.transport.can_resend or (weights.checked and not weights.reference):
+                return False
+            if failures := await weights.transport.prepare([replica]):
+                raise failures[replica]
+            async with answer_within(max(timeout, 4 * weights.seconds_to_load)):
+                await self._load(replica, weights, None)
+        self._pool.set_unverified(replica, True)
+        if weights.reference:
+            await weights.reference.require_agreement(replica, timeout)
+        self._pool.set_unverified(replica, False)
+        self._pool.expect_version(replica, weights.version)
+        return True
+
+    async def close(self) -> None:
+        self._replace_current(None)
+        await self._close_unused()
+
+    def _replace_current(self, weights: _Weights | None) -> None:
+        if self._current and self._current is not weights:
+            self._unused.append(self._current.transport)
+        self._current = weights
+
+    async def _close_unused(self) -> None:
+        while self._unused:
+            await self._unused.pop().close()
+
+    async def _update_all(self, weights: _Weights, probe: Probe | None) -> WeightUpdate | None:
+        """One round of an update. None if no replica took it."""
+        prepared: list[Replica] = []
+        checking = asyncio.Lock()
+
+        async def prepare() -> None:
+            replicas = self._pool.reachable
+            failures = await weights.transport.prepare(replicas)
+            for replica, error in failures.items():
+                self._pool.remove(replica, f"did not get the weights of version {weights.version}: {error}")
+            prepared.extend(replica for replica in replicas if replica.is_reachable and replica not in failures)
+
+        async def update(replica: Replica) -> Measurement | None:
+            await self._load(replica, weights, probe)
+            return await probe.measure(replica, checking) if probe else None
+
+        async with self._pool.maintenance(prepare):
+            start = time.monotonic()
+            tasks = {replica: asyncio.create_task(update(replica)) for replica in prepared}
+            unfinished: Exception = EngineError("the update was cancelled")
+            try:
+                await self._wait_for_all_but_stragglers(list(tasks.values()))
+                unfinished = UnreachableError("it did not finish in time")
+            finally:
+                updated = await self._admit_or_remove(tasks, weights, unfinished)
+            for task in tasks.values():
+                error = None if task.cancelled() else task.exception()
+                if error and not isinstance(error, RolloutError):
+                    raise (isinstance(error, CheckFailed) and error.__cause__) or error
+            if not updated:
+                return None
+            weights.seconds_to_load = time.monotonic() - start
+            for replica, measurement in updated.items():
+                if probe and measurement and not weights.reference:
+                    weights.reference = await probe.reference_scores(replica, measurement)
+        gap = max((measurement.gap for measurement in updated.values() if measurement), default=None)
+        left_out = tuple(str(replica.state.fault) for replica in self._pool.replicas if replica not in updated)
+        return WeightUpdate(weights.version, gap, left_out)
+
+    async def _wait_for_all_but_stragglers(self, tasks: Sequence[asyncio.Task[Measurement | None]]) -> None:
+        start, pending = time.monotonic(), set(tasks)
+        timeout = min(STRAGGLER_SECONDS, self._limits.stall_timeout)
+        while pending:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if pending and any(task.exception() is None for task in done):
+                await asyncio.wait(pending, timeout=max(timeout, 2 * (time.monotonic() - start)))
+                return
+
+    async def _admit_or_remove(
+        self, tasks: dict[Replica, asyncio.Task[Measurement | None]], weights: _Weights, unfinished: Exception
+    ) -> dict[Replica, Measurement | None]:
+        """Admits the replicas that finished, and removes the others, before anything else can run."""
+        pool, updated = self._pool, {}
+        for replica, task in tasks.items():
+            error = task.exception() if task.done() else unfinished
+            task.cancel()
+            if error is None:
+                updated[replica] = task.result()
+                self._replace_current(weights)
+                pool.admit(replica)
+            else:
+                fault = f"did not take version {weights.version}: {str(error) or type(error).__name__}"
+                pool.remove(replica, fault, unreachable=isinstance(error, UnreachableError))
+                replica.interrupt()
+        for replica in [replica for replica in pool.serving if updated and replica not in updated]:
+            pool.remove(replica, f"was not sent version {weights.version}")
+        await asyncio.gather(*tasks.values(), return_exceptions=True)
+        return updated
+
+    async def _load(self, replica: Replica, weights: _Weights, probe: Probe | None) -> None:
+        async with answer_within(self._limits.stall_timeout):
+            was_unverified = replica.state.unverified
+            self._pool.set_unverified(replica, True)
+            try:
+                # A client that was stopped may have left it asleep.
+                await replica.dialect.wake()
+                await replica.dialect.pause()
+            except RefusedError:
+                self._pool.set_unverified(replica, was_unverified)
+                raise
+            await drain(replica)
+            # Only now, when the probe has no queue to wait in. A removed replica may be unable to sample.
+            if probe and probe.tests_cache and replica.is_serving:
+                await replica.dialect.resume()
+                await probe.fill_cache(replica)
+                await replica.dialect.pause()
+        await weights.transport.send(replica, weights.version)
+        async with answer_within(self._limits.stall_timeout):
+            await replica.dialect.resume()
+        self._pool.expect_version(replica, weights.version)
+
+
+async def drain(replica: Replica) -> None:
+    """Ends every attempt on a paused replica. One that arrived after the pause would wait there for ever."""
+    wait, silent = FIRST_DRAIN_WAIT, 0.0
+    while True:
+        reply_count = replica.reply_count
+        if await replica.wait_until_idle(wait):
+            return await replica.finish_aborts()
+        silent = silent + wait if replica.reply_count == reply_count else 0
+        if silent >= DRAIN_GRACE:
+            replica.interrupt()
+        elif silent:
+            await replica.dialect.pause()
+            wait = min(2 * wait, DRAIN_GRACE / 2)

@@ -1,0 +1,105 @@
+"""The built-in agents. They use only what is public, so a copy of one is a starting point for your own."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from rollout.chat.tools import Tool
+from rollout.episodes.session import Agent, Session
+from rollout.errors import ContextFullError, RolloutError, require
+from rollout.records import Completion, Task
+from rollout.rewards.values import Reward, Score
+from rollout.tasks.prompts import task_messages
+
+
+def single_turn(reward: Reward | None, *, prompt_field: str | None = None, system: str | None = None) -> Agent:
+    """An agent that answers a task's prompt once, and scores it with `reward(task, completion)`.
+
+    `reward` may be sync, and then runs in a thread, or async. With None, episodes have no reward.
+    `system` is the system message for prompts that do not bring their own.
+    """
+    _require_reward(reward)
+
+    async def agent(session: Session, task: Task) -> Score | None:
+        completion = await session.answer(task, prompt_field=prompt_field, system=system)
+        return await session.score(reward, task, completion) if reward else None
+
+    return agent
+
+
+def tool_loop(
+    reward: Reward | None,
+    tools: Sequence[Tool] | Callable[[Task], Sequence[Tool]],
+    *,
+    max_turns: int = 10,
+    max_tokens: int | None = None,
+    max_seconds: float | None = None,
+    prompt_field: str | None = None,
+    system: str | None = None,
+) -> Agent:
+    """An agent that runs the model's tool calls until it answers without one, or meets a limit.
+
+    `tools` are functions, or a function that makes them for a task. `max_tokens` counts sampled tokens over all
+    turns. `reward` gets a `Conversation`, whatever the episode's stop reason: "answered", "length" (a reply was
+    cut), "max_turns", "max_tokens", "max_seconds" or "context".
+    """
+    _require_reward(reward)
+    for name, limit in (("max_turns", max_turns), ("max_tokens", max_tokens), ("max_seconds", max_seconds)):
+        require(limit is None or limit > 0, f"{name} must be above 0, not {limit}")
+
+    async def run_turns(
+        session: Session, messages: list[Any], task_tools: Sequence[Tool], turns: list[Completion]
+    ) -> str:
+        """Extends `messages` and `turns` until the episode is over, and returns its stop reason."""
+        tokens_left = max_tokens or math.inf
+        while True:
+            budget = int(min(session.sampling.max_tokens, tokens_left))
+            sampling = msgspec.structs.replace(session.sampling, max_tokens=budget)
+            turn = await session.chat_turn(messages, task_tools, sampling)
+            messages.append(turn.message)
+            turns.append(turn.completion)
+            tokens_left -= len(turn.completion.token_ids)
+            calls = turn.message.get("tool_calls", ())
+            if turn.completion.finish_reason == "length":
+                if not tokens_left:
+                    return "max_tokens"
+                return "length" if len(turn.completion.token_ids) == budget else "context"
+            if not (calls or turn.tool_call_error):
+                return "answered"
+            if not tokens_left or len(turns) == max_turns:
+                return "max_turns" if tokens_left else "max_tokens"
+            if turn.tool_call_error:
+                # Not as a tool's result, which some templates accept only after a call.
+                error = f"Error: the tool call is malformed: {turn.tool_call_error}"
+                messages.append({"role": "user", "content": error})
+            for call in calls:
+                result = await session.run_tool(task_tools, call)
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+    async def agent(session: Session, task: Task) -> Score | None:
+        messages = task_messages(task, prompt_field=prompt_field, system=system)
+        prompt_messages = len(messages)
+        turns: list[Completion] = []
+        try:
+            async with session.timeout(max_seconds) as timeout:
+                task_tools = tools(task) if callable(tools) else tools
+                session.stop_reason = await run_turns(session, messages, task_tools, turns)
+        except ContextFullError:
+            if not turns:
+                raise
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            session.stop_reason = "max_seconds"
+            if not turns:
+                raise RolloutError(f"the first reply took over max_seconds, {max_seconds:g}") from None
+        conversation = session.conversation(turns[-1], messages, prompt_messages)
+        return await session.score(reward, task, conversation) if reward else None
+
+    return agent
+
+
+def _require_reward(reward: object) -> None:
+    require(reward is None or callable(reward), f"reward must be a function or None, not {reward!r}")

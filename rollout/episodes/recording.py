@@ -1,0 +1,110 @@
+"""The record of one running episode: its rows, its conversation, its time and its failures."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rollout.chat.history import Exchange
+from rollout.chat.messages import Message
+from rollout.errors import InputError, RolloutError
+from rollout.records import Completion, Row, TokenIds
+
+
+class ChatTurn(NamedTuple):
+    """One turn of a chat.
+
+    Attributes:
+        message: The model's message, in OpenAI's shape.
+        completion: The sampled tokens.
+        prompt_tokens: The length of the prompt.
+        tool_call_error: What is wrong with a tool call that could not be parsed. The reply is then plain content.
+    """
+
+    message: Message
+    completion: Completion
+    prompt_tokens: int
+    tool_call_error: str | None
+
+
+class _Turn(NamedTuple):
+    row: int
+    index_in_row: int
+    # What the agent was given for it.
+    results: tuple[object, ...]
+
+
+class Recording:
+    """`Session` and the endpoint write it, and the runner makes a `Trajectory` of it.
+
+    Attributes:
+        exchanges: The chat turns that later prompts may extend.
+        messages: The conversation of the latest turn.
+        tools: The schemas that the model saw in that turn.
+        hidden_failure: An engine's failure that the agent may have swallowed. A low reward after it would not be the
+            model's doing.
+        was_abandoned: Whether an agent behind the endpoint hung up on its latest request.
+    """
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.exchanges: list[Exchange] = []
+        self.messages: list[Message] = []
+        self.tools: Sequence[Mapping[str, Any]] = ()
+        self.hidden_failure: str | None = None
+        self.was_abandoned = False
+        self.has_ended = False
+        self._turns: list[_Turn] = []
+        self._started = time.monotonic()
+        self._seconds = dict.fromkeys(("queue", "engine", "tools", "reward"), 0.0)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the episode has failed, whatever its agent returns."""
+        abandoned = "the agent hung up on its last request before the reply came: give its HTTP client a longer timeout"
+        return self.hidden_failure or (abandoned if self.was_abandoned else None)
+
+    def require_running(self) -> None:
+        if self.has_ended:
+            raise RolloutError("this session's episode has ended")
+
+    def add_turn(self, prompt_ids: TokenIds, completion: Completion, temperature: float, *results: object) -> int:
+        """Extends the latest row that the prompt continues, or starts a row. Returns that row's index."""
+        rows, number = self.rows, len(self._turns)
+        for index in reversed(range(len(rows))):
+            if rows[index].leads_to(prompt_ids, temperature):
+                rows[index] = rows[index].extended(prompt_ids, completion, number)
+                break
+        else:
+            index = len(rows)
+            rows.append(Row.from_turn(prompt_ids, completion, temperature, number))
+        self._turns.append(_Turn(index, len(rows[index].turn_ends) - 1, (completion, *results)))
+        return index
+
+    def reward_turn(self, reward: float, result: object | None) -> None:
+        """Adds `reward` to the turn that returned `result`, or with None to the latest."""
+        for turn in reversed(self._turns):
+            if result is None or any(returned is result for returned in turn.results):
+                rewards = list(self.rows[turn.row].turn_rewards)
+                rewards[turn.index_in_row] = (rewards[turn.index_in_row] or 0) + reward
+                self.rows[turn.row] = dataclasses.replace(self.rows[turn.row], turn_rewards=tuple(rewards))
+                return
+        raise InputError("there is no such turn: pass what chat or generate returned in this episode")
+
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.monotonic() - start
+
+    def count_as_queued(self, seconds: float) -> None:
+        """Moves time from the phase "engine" to "queue"."""
+        self._seconds["queue"] += seconds
+        self._seconds["engine"] -= seconds
+
+    def seconds_by_phase(self) -> dict[str, float]:
+        """Where the time went. What no phase claims is the agent's, and concurrent turns each count in full."""
+        return self._seconds | {"agent": max(0, time.monotonic() - self._started - sum(self._seconds.values()))}

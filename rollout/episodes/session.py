@@ -1,0 +1,213 @@
+"""What an agent holds during one episode. Every token that the agent samples through it is recorded."""
+
+import asyncio
+import math
+import traceback
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import msgspec
+
+from rollout.chat.history import Exchange, TextPrefix, build_prompt
+from rollout.chat.messages import Message, read_messages
+from rollout.chat.tool_calls import as_message, parse_reply
+from rollout.chat.tools import Tool, tool_schemas
+from rollout.client.affinity import Affinity
+from rollout.client.core import ClientCore
+from rollout.episodes.endpoint.server import ChatEndpoint
+from rollout.episodes.recording import ChatTurn, Recording
+from rollout.episodes.tools import run_tool
+from rollout.errors import ContextFullError, EngineError, RefusedError, require
+from rollout.model import Messages, Prompt, prompt_messages
+from rollout.records import Completion, Conversation, Row, Task, TokenIds
+from rollout.rewards.groups import GroupBarrier, PerGroup
+from rollout.rewards.values import Reward, Score, finite, read_score
+from rollout.sampling import Sampling, derive_seed
+from rollout.tasks.prompts import find_prompt
+from rollout.threads import off_loop
+
+
+class Session:
+    """An agent's interface to one episode. `collect` and `Stream` make one for each.
+
+    Attributes:
+        sampling: What turns are sampled with, unless they bring their own.
+        stop_reason: Why the episode ended, for its record. Agents may set it.
+    """
+
+    sampling: Sampling
+    stop_reason: str | None
+
+    def __init__(
+        self,
+        core: ClientCore,
+        endpoint: ChatEndpoint,
+        recording: Recording,
+        affinity: Affinity,
+        barrier: GroupBarrier,
+        sample: int,
+        sampling: Sampling,
+        seed: int,
+    ) -> None:
+        self.sampling = sampling
+        self.stop_reason = None
+        self._core = core
+        self._endpoint = endpoint
+        self._recording = recording
+        self._affinity = affinity
+        self._barrier = barrier
+        self._sample = sample
+        self._seed = seed
+        self._requests = 0
+
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return tuple(self._recording.rows)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation of the latest turn, with its reply. A turn that was given text or ids has none."""
+        return list(self._recording.messages)
+
+    @property
+    def base_url(self) -> str:
+        """Where an OpenAI client reaches `chat`, with `api_key`, while this episode runs."""
+        return self._endpoint.url
+
+    @property
+    def api_key(self) -> str:
+        self._recording.require_running()
+        return self._endpoint.key_for(self, self._recording)
+
+    async def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
+        """Samples a completion and records it. A prompt that starts with all of a row's ids extends that row."""
+        sampling = self._next_sampling(sampling)
+        prompt_ids = await self._core.encode(prompt)
+        completion = await self._sample_from(prompt_ids, sampling)
+        self._recording.add_turn(prompt_ids, completion, sampling.temperature)
+        if isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping):
+            self._record_messages(prompt, completion)
+        else:
+            self._recording.messages, self._recording.tools = [], ()
+        return completion
+
+    async def answer(self, task: Task, *, prompt_field: str | None = None, system: str | None = None) -> Completion:
+        """Samples one reply to a task's prompt. A model without a chat template continues a text prompt."""
+        prompt = find_prompt(task, prompt_field)
+        completion = await self.generate(await off_loop(self._core.model.encode_task_prompt, prompt, system))
+        self._record_messages(prompt_messages(prompt, system), completion)
+        return completion
+
+    async def chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Tool | Mapping[str, Any]] | None = None,
+        sampling: Sampling | None = None,
+    ) -> Message:
+        """The model's next message, in OpenAI's shape. Pass the whole conversation each time.
+
+        Raises `ContextFullError` when that leaves no room for a reply.
+        """
+        return (await self.chat_turn(messages, tools, sampling)).message
+
+    async def chat_turn(
+        self,
+        messages: Messages,
+        tools: Sequence[Tool | Mapping[str, Any]] | None = None,
+        sampling: Sampling | None = None,
+        *,
+        parse_tool_calls: bool = True,
+    ) -> ChatTurn:
+        """Like `chat`, but also returns the turn's completion, and what is wrong with a malformed tool call.
+
+        Without `parse_tool_calls`, the model sees the tools, and its whole reply is content.
+        """
+        sampling, number = self._next_sampling(sampling), self._requests
+        model, recording = self._core.model, self._recording
+        given, earlier = read_messages(messages), list(recording.exchanges)
+        rows = [row.token_ids for row in recording.rows]
+        schemas = await off_loop(tool_schemas, tools) if tools is not None else None
+        prompt = await off_loop(build_prompt, model, given, schemas, earlier, rows)
+        completion = await self._sample_from(prompt.token_ids, sampling)
+        callable_tools = schemas if parse_tool_calls else None
+        parsed = await off_loop(
+            parse_reply, model.tokenizer, model.template, prompt.text, completion, callable_tools, sampling.stop
+        )
+        turn = ChatTurn(as_message(parsed, number), completion, len(prompt.token_ids), parsed.fault)
+        row = recording.add_turn(prompt.token_ids, completion, sampling.temperature, turn, turn.message)
+        conversation = [*prompt.messages, *read_messages([turn.message])]
+        recording.messages, recording.tools = conversation, schemas or ()
+        end = len(recording.rows[row].token_ids)
+        recording.exchanges.append(Exchange(conversation, TextPrefix.of(prompt.text), completion, row, end))
+        return turn
+
+    async def run_tool(self, tools: Sequence[Tool], call: Mapping[str, Any]) -> str:
+        """Runs one of a message's `tool_calls` without blocking, and returns the text for the model.
+
+        A bad call or the tool's exception gives an error message. Only a `RolloutError` is raised.
+        """
+        with self._recording.timed("tools"):
+            return await run_tool(tools, call)
+
+    def timeout(self, seconds: float | None) -> AbstractAsyncContextManager[asyncio.Timeout]:
+        """Like `asyncio.timeout`, but time in the client's queue, or waiting for the group, does not count."""
+        return self._affinity.deadline(math.inf if seconds is None else seconds)
+
+    def conversation(self, last: Completion, messages: Messages, prompt_messages: int) -> Conversation:
+        """What a reward takes for a whole chat: `last` with `messages`, in the form that templates read.
+
+        The first `prompt_messages` are the task's. The stop reason is the session's, or empty.
+        """
+        return Conversation.ending_in(last, read_messages(messages), prompt_messages, self.stop_reason or "")
+
+    def reward_turn(self, reward: float, turn: Message | Completion | ChatTurn | None = None) -> None:
+        """Adds to the episode's reward, at the turn that returned `turn`. By default, that is the latest."""
+        self._recording.reward_turn(finite(reward, "a turn's reward"), turn)
+
+    async def score(self, reward: Reward, task: Task, completion: Completion) -> Score:
+        """Runs a reward of any kind without blocking. One for groups waits for the group's other episodes."""
+        if waits := isinstance(reward, PerGroup):
+            self._affinity.start_waiting()
+        try:
+            with self._recording.timed("reward"):
+                score = await self._barrier.call(reward, task, completion, self._sample)
+        finally:
+            if waits:
+                self._affinity.stop_waiting()
+        total, parts = read_score(score)
+        return parts or total
+
+    def _next_sampling(self, sampling: Sampling | None) -> Sampling:
+        self._recording.require_running()
+        sampling = sampling or self.sampling
+        require(isinstance(sampling, Sampling), f"sampling must be a Sampling, not {sampling!r:.60}")
+        # A seed in `sampling` is mixed in, not used as it is: that would make a group's samples identical.
+        seed = derive_seed(self._seed, self._requests, str(sampling.seed))
+        self._requests += 1
+        return msgspec.structs.replace(sampling, seed=seed)
+
+    async def _sample_from(self, prompt_ids: TokenIds, sampling: Sampling) -> Completion:
+        recording, queued = self._recording, self._affinity.seconds_queued
+        try:
+            with recording.timed("engine"):
+                completion = await self._core.generate(prompt_ids, sampling, self._affinity)
+        except ContextFullError:
+            self.stop_reason = "context"
+            raise
+        except (EngineError, RefusedError):
+            recording.hidden_failure = traceback.format_exc()
+            raise
+        finally:
+            recording.count_as_queued(self._affinity.seconds_queued - queued)
+        recording.was_abandoned = False
+        if self.stop_reason == "context":
+            self.stop_reason = None
+        return completion
+
+    def _record_messages(self, prompt: Sequence[Any], completion: Completion) -> None:
+        self._recording.messages = [*map(dict, prompt), {"role": "assistant", "content": completion.text}]
+        self._recording.tools = ()
+
+
+Agent = Callable[[Session, Task], Awaitable[Score | None]]

@@ -1,0 +1,56 @@
+"""On-policy distillation: a teacher scores the tokens that the student sampled."""
+
+import asyncio
+import dataclasses
+
+import numpy as np
+
+from rollout.client.core import AnyClient, ClientCore, core_of
+from rollout.episodes.session import Agent, Session
+from rollout.errors import require
+from rollout.model import Model
+from rollout.records import Row, Task
+from rollout.rewards.values import Score
+from rollout.threads import off_loop
+
+
+def with_teacher(agent: Agent, teacher: AnyClient) -> Agent:
+    """Wraps `agent`, so that its rows get `teacher_logprobs`, at temperature 1.
+
+    `teacher` is a `Client` or a `BlockingClient`, of a model with the student's tokenizer.
+    """
+    require(isinstance(teacher, AnyClient), "teacher must be a Client or a BlockingClient")
+    compared = False
+
+    async def distilled(session: Session, task: Task) -> Score | None:
+        nonlocal compared
+        core = core_of(teacher)
+        if not compared:
+            await off_loop(_require_same_tokens, session._core.model, core.model)
+            compared = True
+        try:
+            return await agent(session, task)
+        finally:
+            # Also for an episode that outgrew its context, which may still be trained on.
+            if not (current := asyncio.current_task()) or not current.cancelling():
+                session._recording.rows[:] = [await _scored(row, core_of(teacher)) for row in session.rows]
+
+    return distilled
+
+
+async def _scored(row: Row, teacher: ClientCore) -> Row:
+    start = row.version_spans[0].start
+    scoring = teacher.score(row.token_ids, start)
+    if teacher.loop is asyncio.get_running_loop():
+        scores = await scoring
+    else:
+        scores = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, teacher.loop))
+    logprobs = np.concatenate([np.full(start, np.nan, np.float32), scores.logprobs])
+    return dataclasses.replace(row, teacher_logprobs=np.where(row.loss_mask, logprobs, np.float32("nan")))
+
+
+def _require_same_tokens(student: Model, teacher: Model) -> None:
+    require(
+        student.tokenizer.get_vocab().items() <= teacher.tokenizer.get_vocab().items(),
+        f"{teacher.name} has another tokenizer than {student.name}, so it cannot score its ids",
+    )

@@ -1,0 +1,10 @@
+"""Checks for optional dependencies."""
+
+import importlib.util
+
+from rollout.errors import require
+
+
+def require_package(module: str, feature: str) -> None:
+    """Raises unless `module` is installed, with a message that names what `feature` needs."""
+    require(importlib.util.find_spec(module), f"{feature} needs {module}: run pip install {module.replace('_', '-')}")

@@ -1,0 +1,47 @@
+"""The client's connection limits, timeouts and retries."""
+
+import msgspec
+
+from rollout.errors import require
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The client's pool, deadlines and retries. Times are in seconds.
+
+    Attributes:
+        requests_per_engine: Requests in flight on one engine. More wait in the client.
+        keepalive: How long an idle socket is kept: less than the 5 s after which engines close it.
+        connect_timeout: For opening a connection.
+        request_timeout: For one attempt, from when it leaves the client's queue.
+        control_timeout: For a pause, a weight update or another control call.
+        stall_timeout: How long an engine with requests may make no progress before it counts as frozen.
+        outage_timeout: How long requests wait while no engine is healthy. Restarts are waited for in any case.
+        retries: Further attempts of a request that gained no token.
+        backoff: The wait before the first retry. It doubles with each.
+        score_tokens: Tokens that one engine is asked to score at once.
+        reply_bytes: The largest reply, or line of a flushed one, that is read.
+    """
+
+    requests_per_engine: int = 256
+    keepalive: float = 3.0
+    connect_timeout: float = 30.0
+    request_timeout: float = 3600.0
+    control_timeout: float = 600.0
+    stall_timeout: float = 120.0
+    outage_timeout: float = 60.0
+    retries: int = 4
+    backoff: float = 0.5
+    score_tokens: int = 16384
+    reply_bytes: int = 256 * 2**20
+
+    def __post_init__(self) -> None:
+        timeouts = ("connect_timeout", "request_timeout", "control_timeout", "stall_timeout")
+        for name in ("requests_per_engine", "score_tokens", "reply_bytes", *timeouts):
+            require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
+        for name in ("keepalive", "outage_timeout", "retries", "backoff"):
+            require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
+
+
+def backoff_seconds(limits: Limits, failures: int) -> float:
+    """The exponential backoff after this many consecutive failures."""
+    return limits.backoff * 2.0 ** min(failures - 1, 30)

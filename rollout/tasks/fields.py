@@ -1,0 +1,22 @@
+"""Gives a row the same fields, whichever tool saved it."""
+
+from typing import Any
+
+from rollout.errors import InputError
+from rollout.tasks.formats.rows import check_nesting
+from rollout.tasks.prompts import PROMPT_FIELDS, field_names, stored_messages
+
+
+def as_task(row: object) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        raise InputError(f'a task is an object like {{"prompt": ...}}, not {row!r:.60}')
+    task = dict(zip(field_names(tuple(row)), row.values(), strict=True))
+    for name in PROMPT_FIELDS:
+        if isinstance(text := task.get(name), str) and (messages := stored_messages(text, name)):
+            check_nesting(messages, f"field {name!r}")
+            task[name] = messages
+    # Where verl's preprocessing puts the answer.
+    known = task.get("reward_model")
+    if isinstance(known, dict) and "ground_truth" in known and task.get("answer") is None:
+        task["answer"] = known["ground_truth"]
+    return task

@@ -1,0 +1,103 @@
+"""What a task must hold: a prompt, under a usual name or a given one."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from rollout.errors import InputError, suggest
+from rollout.model import Messages, prompt_messages
+from rollout.records import Task
+
+PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
+
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|name|tool_calls|function_call)["']\s*:""")
+_ROLE_KEY = re.compile(r"""["']role["']\s*:""")
+
+
+def field_name(written: str) -> str:
+    """The key that a task from a file has for a column."""
+    return written.strip().lower()
+
+
+# Cached also so that a million rows share one copy of each name.
+@lru_cache(maxsize=256)
+def field_names(written: tuple[str, ...]) -> tuple[str, ...]:
+    spellings: dict[str, str] = {}
+    for spelling in written:
+        name = field_name(spelling)
+        if name in spellings:
+            raise InputError(
+                f"two columns are named {name!r}: {spellings[name]!r} and {spelling!r}; "
+                "rename one, as letter case does not count"
+            )
+        spellings[name] = spelling
+    return tuple(spellings)
+
+
+def find_prompt(task: Task, field: str | None = None) -> str | Messages:
+    if field is None:
+        field = next((name for name in PROMPT_FIELDS if task.get(name) is not None), None)
+        if field is None:
+            raise InputError(
+                f"no prompt: none of {', '.join(PROMPT_FIELDS)} is set. "
+                f"Name the prompt field, one of: {', '.join(map(str, task))}"
+            )
+    elif field not in task:
+        if field_name(field) not in task:
+            raise InputError(f"no field {field!r}. {suggest(field, map(str, task))}")
+        field = field_name(field)
+    prompt = task[field]
+    if isinstance(prompt, str):
+        if not prompt.strip():
+            raise InputError(f"field {field!r} is empty")
+        if not (messages := stored_messages(prompt, field)):
+            return prompt
+        prompt = messages
+    # pandas hands lists over as numpy arrays.
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise InputError(f"field {field!r} must be text or a list of chat messages, not {prompt!r:.60}")
+    for index, message in enumerate(prompt):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f"field {field!r}: message {index} needs a 'role' and a 'content'")
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise InputError(f"field {field!r}: message {index} has no 'content'")
+    # Parquet gives each message the keys of all the others, as nulls that a template would act on.
+    return [{key: value for key, value in message.items() if value is not None} for message in prompt]
+
+
+def task_messages(task: Task, *, prompt_field: str | None = None, system: str | None = None) -> list[dict[str, Any]]:
+    """A task's prompt as a new list of chat messages. `system` is added unless the prompt has a system message."""
+    return prompt_messages(find_prompt(task, prompt_field), system)
+
+
+def stored_messages(text: str, field: str) -> list[Any] | None:
+    """The chat messages that the whole text spells, or None for any other text."""
+    if not _OPENS_MESSAGES.match(text) or not _ROLE_KEY.search(text):
+        return None
+    if field != "messages" and not text.rstrip().endswith("]"):
+        return None
+    # pandas writes lists to CSV in Python's spelling.
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if not isinstance(value, list):
+            return None
+        # A list of people with roles is data that the model is to read.
+        return value if all(isinstance(item, dict) for item in value) and _is_message(value[0]) else None
+    if field != "messages" and not re.search(r"\}\s*\]\s*$", text):
+        return None
+    raise InputError(
+        f"field {field!r} looks like chat messages, but is not valid JSON; "
+        "save it with json.dumps, or put it in a user message if it is text"
+    )
+
+
+def _is_message(item: Mapping[str, Any]) -> bool:
+    return "role" in item and ("content" in item or "tool_calls" in item)

@@ -1,0 +1,210 @@
+"""Reads a config file and `key=value` overrides. An error names where the bad key or value came from."""
+
+import glob
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import FieldInfo
+
+from rollout.errors import InputError, require, suggest
+from rollout.model import is_jinja
+from rollout.rewards.load import with_file
+from rollout.runs.folder import FORMAT
+from rollout.tasks.formats.hub import is_dataset_name
+from rollout.tasks.formats.text import read_text
+from rollout_cli.config.schema import Config
+from trainer_bridge import Schedule
+from trainer_bridge.loop.schedule import STREAM_FIELDS
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the configs inside this package, and a checkout has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# Set once, so that the engines and the trainer cannot disagree.
+SHARED_KEYS = {
+    **{f"{section}.{key}": key for section in ("engine", "trainer") for key in ("model", "seed")},
+    "engine.lora_rank": "trainer.lora_rank",
+    "engine.sleeps": "take_turns",
+    "trainer.offload": "take_turns",
+}
+# The key in a file for each field of `Config.schedule`.
+SCHEDULE_KEYS = {
+    f"schedule.{name}": f"stream.{name}" if name in STREAM_FIELDS else name for name in Schedule.__struct_fields__
+}
+TASK_KEYS = ("tasks.train", "tasks.eval", "eval_sets")
+FUNCTION_KEYS = ("reward", "agent", "advantage", "policy_loss")
+COMMAND_LINE = "command line"
+
+
+def read_values(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Values by dotted key. Paths in the file are relative to it, and overrides' to the working directory."""
+    path = _find(name)
+    values = _read(path)
+    origins = dict.fromkeys(values, str(path))
+    _anchor_paths(values, path.parent)
+    changes: dict[str, Any] = {}
+    for key, value in map(_parse_override, overrides):
+        if key.startswith("eval_sets."):
+            _check("eval_sets", changes.get("eval_sets", {}), COMMAND_LINE)
+            changes.setdefault("eval_sets", {})[key.removeprefix("eval_sets.")] = value
+        else:
+            changes[key] = value
+    _anchor_paths(changes, Path())
+    if "tasks.eval" in changes:
+        values.pop("tasks.held_out", None)
+    if "tasks.held_out" in changes:
+        values.pop("tasks.eval", None)
+    if "agent" in changes:
+        for key in ("reward", "reward_timeout", "tasks.prompt_field", "tasks.system"):
+            values.pop(key, None)
+    if (
+        isinstance(values.get("eval_sets"), dict)
+        and isinstance(changes.get("eval_sets"), dict)
+        and changes["eval_sets"]
+    ):
+        changes["eval_sets"] = values["eval_sets"] | changes["eval_sets"]
+    values |= changes
+    origins |= dict.fromkeys(changes, COMMAND_LINE)
+
+    for key, value in values.items():
+        _check(key, value, origins[key])
+    return values
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    path, values = _find(name), read_values(name, overrides)
+    for key in ("model", "steps", "tasks.train"):
+        require(key in values, f"{path}: the key {key!r} is missing")
+    values |= {key: values[shared] for key, shared in SHARED_KEYS.items() if shared in values}
+    values = {f"eval_{key}": value for key, value in values.items() if key.startswith("sampling.")} | values
+    if values.get("trainer.decay", "none") != "none":
+        values.setdefault("trainer.decay_steps", values["steps"])
+    values |= {field: values[key] for field, key in SCHEDULE_KEYS.items() if key in values}
+    values = {key: value for key, value in values.items() if key not in SCHEDULE_KEYS.values()}
+    try:
+        return msgspec.convert(_nest(values), Config)
+    except msgspec.ValidationError as error:
+        message, _, place = str(error).partition(" - at `$.")
+        place = place.rstrip("`")
+        section = f"{place}: " if place not in ("", "schedule") else ""
+        raise InputError(f"{path}{' with its overrides' if overrides else ''}: {section}{message}") from None
+
+
+def config_as_saved(config: Config) -> dict[str, Any]:
+    """The values that `load_config` would read back as `config`."""
+    values = {SCHEDULE_KEYS.get(key, key): value for key, value in _flatten(msgspec.to_builtins(config))}
+    # Left out, so that they still follow `sampling` when the file starts another run.
+    inherited = {
+        f"eval_{key}" for key in values if key.startswith("sampling.") and values[f"eval_{key}"] == values[key]
+    }
+    return _nest({key: value for key, value in values.items() if key not in SHARED_KEYS and key not in inherited})
+
+
+def _fields(struct: type[msgspec.Struct], prefix: str = "") -> Iterator[tuple[str, tuple[type, FieldInfo]]]:
+    for field in msgspec.structs.fields(struct):
+        if isinstance(field.type, type) and issubclass(field.type, msgspec.Struct):
+            yield from _fields(field.type, f"{prefix}{field.name}.")
+        elif prefix + field.name not in SHARED_KEYS:
+            yield prefix + field.name, (struct, field)
+
+
+# Every key, with the class that has its field.
+FIELDS = {SCHEDULE_KEYS.get(key, key): field for key, field in _fields(Config)}
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
+    if name not in shipped:
+        raise InputError(f"{name}: no such config file, and no shipped config. {suggest(name, shipped)}")
+    return shipped[name]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = dict(_flatten(tomllib.loads(read_text(path))))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: not readable as TOML: {error}") from None
+    # A run's own config.toml can start another run.
+    require(values.pop("format", FORMAT) == FORMAT, f"{path} is from a newer release: upgrade rollout")
+    return values
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    require(equals, f"{COMMAND_LINE}: {override!r} is not key=value, like steps=20")
+    key_type = FIELDS[key][1].type if key in FIELDS else None
+    takes_text = key_type in (str, str | None) or (key.startswith(TASK_KEYS) and not text.startswith(("[", "{")))
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, {"True": True, "False": False}.get(text, text) if key_type is bool else text
+    return key, text if takes_text and not isinstance(value, str) else value
+
+
+def _check(key: str, value: Any, origin: str) -> None:
+    if key in SHARED_KEYS:
+        raise InputError(f"{origin}: unknown key {key!r}. Set {SHARED_KEYS[key]!r} instead.")
+    if key not in FIELDS:
+        # A key in the wrong section is nearer than any spelling.
+        namesakes = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+        raise InputError(f"{origin}: unknown key {key!r}. {suggest(key, namesakes or FIELDS)}")
+    try:
+        msgspec.convert(value, FIELDS[key][1].type)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{origin}: {key} cannot be {value!r}: {error}") from None
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    def anchored(path: str) -> Path:
+        return (folder / os.path.expanduser(path)).absolute()  # noqa: PTH111 - pathlib raises for unknown users
+
+    def anchored_tasks(source: Any) -> Any:
+        if isinstance(source, dict):
+            return {name: anchored_tasks(member) for name, member in source.items()}
+        if isinstance(source, list):
+            return list(map(anchored_tasks, source))
+        if not source or not isinstance(source, str):
+            return source
+        if is_dataset_name(source):
+            name, rest = re.split(r"(?=[:@]|$)", source.removeprefix("hf:"), maxsplit=1)
+            return f"hf:{anchored(name)}{rest}" if name and anchored(name).is_dir() else source
+        if glob.escape(source) != source and not anchored(source).exists():
+            return str(Path(glob.escape(str(folder.absolute())), os.path.expanduser(source)))  # noqa: PTH111
+        return str(anchored(source))
+
+    for key, value in values.items():
+        if key in TASK_KEYS:
+            values[key] = anchored_tasks(value)
+        if not isinstance(value, str) or not value:
+            continue
+        is_local_model = key == "model" and anchored(value).is_dir()
+        is_template_file = key == "client.chat_template" and not is_jinja(value)
+        if is_local_model or is_template_file or (key == "engine.python" and "/" in value):
+            values[key] = str(anchored(value))
+        elif key in FUNCTION_KEYS:
+            values[key] = with_file(value, anchored)
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and prefix + key not in FIELDS:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _nest(values: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[name] = value
+    return nested

@@ -1,0 +1,84 @@
+import sys
+
+import numpy as np
+import pytest
+
+from engine_launcher import EngineSpec
+from engine_launcher.conformance.models import Reference, build_model
+from engine_launcher.kinds import command_for
+from engine_launcher.kinds.base import Replica
+from engine_launcher.resolve import resolve
+from engine_launcher.weights.untie import tied_names, write_untied
+from rollout import RolloutError
+
+
+@pytest.mark.parametrize(
+    ("gpus", "has_vllm", "kind", "dtype"),
+    [(0, True, "embedded", "float32"), (1, False, "embedded", "bfloat16"), (1, True, "vllm", "bfloat16")],
+)
+def test_vllm_is_the_default_only_with_a_gpu_and_vllm(monkeypatch, gpus, has_vllm, kind, dtype):
+    monkeypatch.setattr("engine_launcher.resolve._has_package", lambda python, package: package != "vllm" or has_vllm)
+    spec = resolve(EngineSpec(model="m"), gpus, cores=2)
+    assert (spec.kind, spec.dtype, spec.gpus) == (kind, dtype, gpus)
+
+
+@pytest.mark.parametrize(("gpus", "replicas", "share"), [(4, 2, 1), (1, 2, 0.5), (2, 3, 0.5), (1, 3, 0.33)])
+def test_replicas_divide_gpus_and_cores(gpus, replicas, share):
+    spec = resolve(EngineSpec(model="m", kind="embedded", replicas=replicas), gpus, cores=6)
+    assert (spec.gpus, spec.threads) == (share, 6 // replicas)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags"), [(0.5, "--gpu-memory-utilization 0.425"), (4.0, "--tensor-parallel-size 4")]
+)
+def test_vllm_gets_its_share_of_gpus_its_own_seed_and_the_users_flags_last(gpus, flags):
+    spec = EngineSpec(model="m", kind="vllm", gpus=gpus, seed=5, args=("--max-num-seqs", "7"))
+    line = " ".join(command_for(Replica(spec, 2, "m", "secret", None, {}), 1234).arguments)
+    assert flags in line and "--seed 7" in line and line.endswith("--max-num-seqs 7") and "secret" not in line
+
+
+def test_sglang_gets_its_keys_outside_the_command_line():
+    command = command_for(Replica(EngineSpec(model="m", kind="sglang", gpus=2), 0, "m", None, "secret", {}), 1234)
+    assert "--tp-size 2" in " ".join(command.arguments) and "secret" not in " ".join(command.arguments)
+    assert command.environment["ROLLOUT_KEY_FLAGS"] == "--admin-api-key=secret"
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"), [({}, "mine,rollout"), ({"VLLM_PLUGINS": "routes"}, "routes,rollout")]
+)
+def test_our_plugin_is_added_to_those_that_vllm_would_have_loaded(tmp_path, allowed, expected):
+    (tmp_path / "mine-1.dist-info").mkdir()
+    points = "[vllm.general_plugins]\nmine = mine:register\n[vllm.endpoint_plugins]\nroutes = mine:Routes\n"
+    (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text(points)
+    replica = Replica(EngineSpec(model="m", kind="vllm"), 0, "m", None, None, {"PYTHONPATH": str(tmp_path), **allowed})
+    environment = command_for(replica, 1234).environment
+    assert environment["VLLM_PLUGINS"] == expected and environment["PYTHONPATH"].startswith(f"{tmp_path}:")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kind": "vlm"}, "Did you mean 'vllm'"),
+        ({"gpus": 1.5}, "whole number"),
+        ({"args": ("--api_key=x",)}, "ROLLOUT_API_KEY"),
+        ({"args": "--x y"}, "list of strings"),
+        ({"python": "/no/python"}, "not a program"),
+        ({"kind": "embedded", "gpus": 2}, "one GPU"),
+        ({"kind": "vllm", "python": sys.executable}, "engine.python"),
+    ],
+)
+def test_a_bad_spec_says_what_to_change(settings, message):
+    with pytest.raises(RolloutError, match=message):
+        resolve(EngineSpec(model="m", **settings), 2, 2)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_an_untied_copy_is_the_same_model_with_its_own_head(reference, tmp_path, shard_size):
+    source, target = tmp_path / "source", tmp_path / "target"
+    reference.model.save_pretrained(source, max_shard_size=shard_size)
+    target.mkdir()
+    write_untied(source, target, tied_names(str(source)))
+    untied = Reference(target)
+    assert untied.model.lm_head.weight is not untied.model.get_input_embeddings().weight
+    np.testing.assert_array_equal(untied([5, 6, 7]), reference([5, 6, 7]))
+    assert tied_names(build_model(tmp_path / "own", tie_word_embeddings=False)) == {}

@@ -1,0 +1,69 @@
+import zlib
+from collections import deque
+from contextlib import AsyncExitStack
+
+import numpy as np
+import pytest
+
+from engine_launcher.conformance.models import build_model, build_tokenizer
+from rollout import Client, Limits, collect
+from rollout.client.core import core_of
+from tests.support import templates
+from tests.support.fake_engine import reply
+
+
+def logprob_after(context, token_id):
+    """Depends on every token before it, so that a token in another context than its own shows."""
+    return -1 - zlib.crc32(np.array([*context, token_id], np.int32).tobytes()) % 4096 / 1024
+
+
+class Scripted:
+    """A client whose engine says what it is told to, one byte at a time: not as the tokenizer would split it."""
+
+    def __init__(self, fake, tokenizer, client):
+        self.fake, self.tokenizer, self.client = fake, tokenizer, client
+        self.replies, self.sampled = deque(), []
+        fake.default = self._sample
+
+    def say(self, text, end="<|im_end|>"):
+        pieces = "".join(piece for piece, _ in self.tokenizer._tokenizer.pre_tokenizer.pre_tokenize_str(text))
+        self.say_ids(self.tokenizer.convert_tokens_to_ids(list(pieces)), end)
+
+    def say_ids(self, ids, end):
+        self.replies.append(([*ids, *([self.tokenizer.convert_tokens_to_ids(end)] if end else [])], end))
+
+    def _sample(self, request, body):
+        (ids, end), prompt, budget = self.replies.popleft(), body["token_ids"], body["sampling_params"]["max_tokens"]
+        ids, end = (ids[:budget], None) if len(ids) > budget else (ids, end)
+        self.sampled.append((prompt, ids))
+        pairs = [[logprob_after(prompt + ids[:index], token_id), token_id] for index, token_id in enumerate(ids)]
+        return reply([], "stop" if end else "length", compact_logprobs=pairs, text=None)
+
+    async def play(self, agent, task=None, **options):
+        ((episode,),) = await collect(self.client, agent, [task or {"prompt": "one"}], **options)
+        return episode
+
+    def text_of(self, row):
+        return self.tokenizer.decode(row.token_ids)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    folder = build_model(tmp_path_factory.mktemp("chat"))
+    tokenizer = build_tokenizer()
+    tokenizer.add_tokens(templates.LLAMA_TOKENS, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+async def scripted(fake, chat_model):
+    async with AsyncExitStack() as stack:
+
+        async def open_with(template=templates.CHATML, context=10**5):
+            fake.routes["/v1/models"] = {"data": [{"id": chat_model, "max_model_len": context}]}
+            client = Client(fake.url, chat_template=template, limits=Limits(retries=0))
+            await stack.enter_async_context(client)
+            return Scripted(fake, core_of(client).model.tokenizer, client)
+
+        yield open_with

@@ -1,0 +1,132 @@
+import json
+import threading
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rollout.errors import failure_cause
+from rollout_cli.viewer import census, parts
+from rollout_cli.viewer.run import Place, Run
+from rollout_cli.viewer.search import Filters
+from tests.rollout_cli.viewer.runs import FILTER_CASES, episode, failure, ids, reply, row
+
+
+def groups_of(writer, **filters):
+    return Run(writer.path).page(Filters(**filters), Place())["groups"]
+
+
+def series_of(charts):
+    return {chart["title"]: {one["name"]: one["points"] for one in chart["series"]} for chart in charts}
+
+
+@pytest.mark.parametrize(("filters", "expected"), FILTER_CASES)
+def test_filters(filled, filters, expected):
+    found = [
+        (group["group_id"], [one["sample"] for one in group["episodes"] if one["passes"]])
+        for group in groups_of(filled, **filters)
+    ]
+    assert found == list(expected.items())
+
+
+def test_pages_hold_each_group_once_while_parts_are_added(writer, monkeypatch):
+    # So that groups straddle batches.
+    monkeypatch.setattr(parts, "BATCH_ROWS", 4)
+    for step in (999_999, 1_000_000):
+        groups = [[episode(f"{step}-{i}", sample, f"{i}/{sample}") for sample in range(3)] for i in range(15)]
+        writer.write_part(step, "train", step, groups)
+    run, place, pages = Run(writer.path), Place(), []
+    while place:
+        page = run.page(Filters(), place)
+        pages.append(page["groups"])
+        place = page["next"]
+        writer.write_part(2_000_000, "train", 2_000_000, [[episode("new", 0)]])
+    groups = [group for page in pages for group in page]
+    assert len(pages) == 3
+    assert [group["group_id"] for group in groups] == [f"{s}-{i}" for s in (1_000_000, 999_999) for i in range(15)]
+    texts = [one["rows"][0]["text"] for group in groups for one in group["episodes"]]
+    assert texts == [f"{i}/{sample}" for i in range(15) for sample in range(3)] * 2
+
+
+def test_an_abandoned_search_stops(filled):
+    abandoned = threading.Event()
+    abandoned.set()
+    assert Run(filled.path).page(Filters(text="tart"), Place(), abandoned)["groups"] == []
+
+
+def test_turns_and_rows(writer):
+    rows = (row("Q", "ab").extended(ids("Qab?"), reply("c"), 1).extended(ids("Qab?c"), reply("d"), 2), row("R", "e"))
+    writer.write_part(1, "train", 1, [[episode("g", 0, rows=rows)]])
+    first, second = groups_of(writer)[0]["episodes"][0]["rows"]
+    shown = [("".join(first["pieces"][s["start"] : s["end"]]), s["sampled"], s.get("turn")) for s in first["segments"]]
+    assert shown == [("Q", False, None), ("ab", True, 0), ("?", False, None), ("c", True, 1), ("d", True, 2)]
+    assert first["logprobs"] == [None, 0, -0.25, None, 0, 0]
+    assert second["pieces"] == ["R", "e"]
+
+
+def test_missing_and_new_columns(filled):
+    path = filled.trajectories / "000001-train.parquet"
+    table = pq.read_table(path).drop_columns(["tools", "messages", "turn_ends", "turn_rewards", "drop_reason"])
+    table = table.append_column("task_set", pa.array(["pastry"] * 2)).append_column("novel", pa.array([[1], [2]]))
+    pq.write_table(table, path)
+    (group,) = groups_of(filled, text="pastry")
+    assert (group["task_set"], group["episodes"][1]["rows"][0]["text"]) == ("pastry", "tart")
+    assert Run(filled.path).totals()["episodes"] == 7
+
+
+def test_a_generate_run_has_every_part_at_step_0(writer):
+    for number in range(2):
+        writer.write_part(number, "generate", 0, [[episode(f"g{number}", 0)]])
+    assert len(groups_of(writer, step=0)) == 2
+    assert groups_of(writer, step=1) == []
+
+
+def test_totals_follow_parts_that_are_replaced_moved_or_broken(filled):
+    run = Run(filled.path)
+    before, revision = run.totals(), run.revision()
+    assert (before["episodes"], before["groups"], before["dropped"]) == (7, 4, [("failed", 1)])
+    causes = [(found["cause"], found["episodes"]) for found in before["failures"]]
+    assert causes == [("KeyError: …", 2), ("TimeoutError: after … s", 1)]
+
+    filled.rewind(1)
+    filled.write_part(1, "train", 1, [[episode("again", 0)]])
+    (filled.trajectories / "000000-eval.parquet").write_bytes(b"half a copy")
+    after = run.totals()
+    assert (after["episodes"], after["failures"], after["unreadable"]) == (1, [], ["000000-eval.parquet"])
+    assert [group["group_id"] for group in run.page(Filters(), Place())["groups"]] == ["again"]
+    assert all(value != revision[name] for name, value in run.revision().items())
+
+
+def test_failures_count_episodes_and_have_a_bounded_number_of_causes(writer, monkeypatch):
+    monkeypatch.setattr(census, "MOST_CAUSES", 1)
+    two_rows = (row("Q", "a"), row("R", "b"))
+    writer.write_part(1, "train", 1, [[failure("g", i, name, rows=two_rows) for i, name in enumerate("ABC")]])
+    failures = Run(writer.path).totals()["failures"]
+    assert {found["cause"]: found["episodes"] for found in failures} == {"A": 1, "Other causes": 2}
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("{0}OSError: a\n\nDuring handling of the above:\n\n{0}ValueError: b\nmore of b\n", "ValueError: b"),
+        ("{0}APIError: can't get 'x' or 12\n\nBefore that:\n{0}OSError: a\n", "APIError: can't get … or …"),
+        ("the engine went away", "the engine went away"),
+    ],
+)
+def test_failure_cause(error, cause):
+    assert failure_cause(error.format('Traceback (most recent call last):\n  File "a.py", line 1\n')) == cause
+
+
+def test_charts(filled):
+    newest = {"step": 3, "reward": None, "tokens_per_second": 9, "eval/math/reward": 0.5, "eval/math/length": 3}
+    with (filled.path / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps({**newest, "seconds/novel": 1, "staleness": "?"}) + '\n[]\n{"step": 4, "reward": 1')
+    overview = Run(filled.path).overview()
+    assert (overview["step"], overview["damaged_lines"]) == (3, 1)
+    assert series_of(overview["curves"]) == {
+        "Reward": {"reward": [(1, 0.25), (2, 0.5)], "right": [(1, 0.1), (2, 0.1)]},
+        "Held-out reward": {"reward": [(0, 0.25)], "math": [(3, 0.5)]},
+        "Tokens per second": {"tokens_per_second": [(1, 25), (2, 25), (3, 9)]},
+    }
+    phases = [list(series) for series in series_of(overview["times"]).values()]
+    assert phases == [["generate", "train", "eval", "novel"], ["engine"]]

@@ -1,0 +1,80 @@
+"""How long a run is, and what each of its steps does."""
+
+import logging
+from typing import Any
+
+import msgspec
+
+from rollout.episodes.failure_budget import check_failed_share
+from rollout.episodes.runner import EPISODE_TIMEOUT
+from rollout.episodes.stream import check_stream_settings
+from rollout.errors import require
+from rollout.sampling import Sampling
+
+# The fields that only the stream uses. A config has them in its section [stream].
+STREAM_FIELDS = (
+    *("group_size", "groups_per_step", "max_staleness"),
+    *("drop_equal_rewards", "max_refills", "episode_timeout"),
+)
+
+log = logging.getLogger(__name__)
+
+
+class Schedule(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings of the training loop. Those that `Stream` also has mean the same there.
+
+    Attributes:
+        steps: Training steps. Tasks are shuffled, and repeat as needed.
+        take_turns: Colocates engines and trainer: the engines sleep during the trainer's step, to free their GPUs.
+        eval_every: Steps between evaluations. The start and the end are always evaluated.
+        eval_samples: Episodes for each held-out task.
+        checkpoint_every: Steps between checkpoints. The end is always saved.
+        keep_checkpoints: How many of the newest stay.
+        max_failed_share: The run stops when more of the latest episodes, or of an evaluation's, fail.
+        probe_tolerance: The mean logprob difference that a weight update may show. By default 0.001 for engines
+            launched in float32, and otherwise 0.15.
+        seed: Seeds the order of the tasks and the requests, and in a config the engines and the trainer too.
+    """
+
+    steps: int
+    group_size: int = 8
+    groups_per_step: int = 32
+    max_staleness: int = 0
+    drop_equal_rewards: bool = False
+    max_refills: int | None = None
+    episode_timeout: float = EPISODE_TIMEOUT
+    take_turns: bool = False
+    eval_every: int = 10
+    eval_samples: int = 1
+    checkpoint_every: int = 50
+    keep_checkpoints: int = 1
+    max_failed_share: float = 0.5
+    probe_tolerance: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_stream_settings(
+            self.group_size, self.groups_per_step, self.max_staleness, self.drop_equal_rewards, self.max_refills
+        )
+        check_failed_share(self.max_failed_share)
+        require(not (self.take_turns and self.max_staleness), "sleeping engines cannot run ahead: unset max_staleness")
+        counts = ("steps", "eval_every", "eval_samples", "checkpoint_every", "keep_checkpoints")
+        for name in (*counts, "episode_timeout", "probe_tolerance"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be above 0, not {value}")
+
+
+def stream_options(schedule: Schedule) -> dict[str, Any]:
+    """The arguments of `Stream` that a schedule sets."""
+    return {name: getattr(schedule, name) for name in (*STREAM_FIELDS, "steps", "max_failed_share", "seed")}
+
+
+def is_due(schedule: Schedule, step: int, every: int) -> bool:
+    """Whether something that happens `every` so many steps, and at the end, happens at `step`."""
+    return step % every == 0 or step == schedule.steps
+
+
+def check_training_sampling(sampling: Sampling) -> None:
+    require(sampling.temperature > 0, "training needs a temperature above 0: greedy samples are all alike")
+    if sampling.truncates:
+        log.warning("top_k, top_p or min_p is set: the samples are not the trainer's own, which biases its steps")

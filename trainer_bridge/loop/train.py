@@ -1,0 +1,264 @@
+"""The one training loop: collect, learn, send the weights back."""
+
+import gc
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import Any
+
+import msgspec
+
+from rollout.blocking import BlockingClient, BlockingStream, examine_blocking
+from rollout.client.core import core_of
+from rollout.client.weights.verify import HALF_PRECISION_TOLERANCE
+from rollout.episodes.runner import list_tasks, turn_rewards
+from rollout.episodes.session import Agent, Session
+from rollout.episodes.summary import Summary
+from rollout.errors import RewardError, RolloutError, require
+from rollout.records import Group, Task
+from rollout.rewards.values import Score
+from rollout.runs.folder import RunFolder
+from rollout.runs.identity import run_identity
+from rollout.sampling import DEFAULT_SAMPLING, Sampling
+from trainer_bridge.batch import collate
+from trainer_bridge.loop.checkpoints import Progress, read_progress, save_checkpoint
+from trainer_bridge.loop.evaluation import Evaluation, has_evaluation, lacks_evaluation
+from trainer_bridge.loop.gap import logprob_gap, staleness
+from trainer_bridge.loop.interrupts import uninterrupted
+from trainer_bridge.loop.schedule import Schedule, check_training_sampling, is_due, stream_options
+from trainer_bridge.loop.weight_sync import WeightSync
+from trainer_bridge.trainer import Trainer
+
+Metrics = dict[str, Any]
+COUNTERS = ("retries", "compact_fallbacks", "engine_faults", "restarts")
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    client: BlockingClient,
+    trainer: Trainer,
+    agent: Agent,
+    tasks: Iterable[Task],
+    *,
+    out: str | os.PathLike[str] | RunFolder,
+    schedule: Schedule,
+    sampling: Sampling = DEFAULT_SAMPLING,
+    eval_tasks: Iterable[Task] | Mapping[str, Iterable[Task]] = (),
+    eval_sampling: Sampling | None = None,
+    on_step: Callable[[Metrics], object] | None = None,
+) -> list[Metrics]:
+    """Trains on `tasks`, writes the run folder `out`, and returns each step's metrics.
+
+    Step 0 is before training: it proves the path of the weights, checks the engines, and evaluates the starting
+    model. If `out` holds a part of this run, it resumes from the newest checkpoint there. `eval_tasks` may be several
+    sets, by name. They are sampled with `eval_sampling`, which is `sampling` by default.
+    """
+    require(isinstance(client, BlockingClient), "train() is a plain call, and takes a BlockingClient")
+    check_training_sampling(sampling)
+    tasks, evaluation = list_tasks(tasks), Evaluation(eval_tasks, eval_sampling or sampling)
+    require(tasks, "there are no tasks")
+    model = core_of(client).model
+    with ExitStack() as stack:
+        if not isinstance(out, RunFolder):
+            config = msgspec.to_builtins({"schedule": schedule, "sampling": sampling})
+            settings = config | {"model": model.name, "eval_sampling": evaluation.sampling}
+            out = stack.enter_context(RunFolder(out, config, run_identity("train", settings, tasks, evaluation.sets)))
+        checkpoint = next(reversed(out.checkpoints()), None)
+        start = read_progress(checkpoint) if checkpoint else None
+        out.write_config()
+        out.write_tokenizer(model.tokenizer)
+        if checkpoint:
+            trainer.load_checkpoint(checkpoint)
+        options = stream_options(schedule) | {"start": start and start.position}
+        stream = stack.enter_context(
+            client.stream(_trainable(agent), tasks, sampling=sampling, epochs=None, shuffle=True, **options)
+        )
+        weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance)
+        stack.enter_context(closing(weights))
+        stack.callback(gc.unfreeze)
+        run = _Run(client, trainer, weights, out, schedule, agent, evaluation)
+        try:
+            for metrics in run.steps(stream, start.step if start else 0):
+                if on_step:
+                    on_step(metrics)
+        except BaseException:
+            run.save_what_was_learned(on_step)
+            raise
+        return run.history
+
+
+def _trainable(agent: Agent) -> Agent:
+    """Wraps `agent` to fail an episode that cannot be trained on, which would otherwise end the run."""
+
+    async def checked(session: Session, task: Task) -> Score | None:
+        try:
+            score = await agent(session, task)
+        except Exception:
+            # A full context is raised too, and its episode may yet be trained on.
+            _require_sampled(session)
+            raise
+        _require_sampled(session)
+        has_teacher = any(row.teacher_logprobs is not None for row in session.rows)
+        if score is None and not (has_teacher or turn_rewards(session.rows)):
+            raise RewardError("the agent returned None: return a reward")
+        return score
+
+    return checked
+
+
+def _require_sampled(session: Session) -> None:
+    require(all(row.temperature for row in session.rows), "a greedy turn cannot be trained on: raise its temperature")
+
+
+class _Run:
+    """The phases of a step. Each adds to that step's metrics."""
+
+    def __init__(
+        self,
+        client: BlockingClient,
+        trainer: Trainer,
+        weights: WeightSync,
+        folder: RunFolder,
+        schedule: Schedule,
+        agent: Agent,
+        evaluation: Evaluation,
+    ) -> None:
+        self.history: list[Metrics] = []
+        self._client = client
+        self._trainer = trainer
+        self._weights = weights
+        self._folder = folder
+        self._schedule = schedule
+        self._agent = agent
+        self._evaluation = evaluation
+        # What the trainer has learned, if its state is whole and in no checkpoint yet.
+        self._unsaved: Progress | None = None
+
+    def steps(self, stream: BlockingStream, first: int) -> Iterator[Metrics]:
+        self._begin(first)
+        self._start()
+        # A full collection would walk all of torch's objects, and stop the client for a third of a second each time.
+        gc.freeze()
+        if not first or has_evaluation(self._metrics):
+            yield self._metrics
+        for step in range(first + 1, self._schedule.steps + 1):
+            self._begin(step)
+            start = time.perf_counter()
+            self._learn(self._collect(stream), stream)
+            with self._timed("update"):
+                self._metrics["probe_gap"] = self._weights.publish(step).probe_gap
+            self._metrics["tokens_per_second"] = round(self._metrics["tokens"] / (time.perf_counter() - start), 1)
+            self._evaluate_if_due()
+            with uninterrupted("this step is saved"):
+                self._write_metrics()
+                if is_due(self._schedule, step, self._schedule.checkpoint_every):
+                    self._save_checkpoint()
+            yield self._metrics
+
+    def save_what_was_learned(self, on_step: Callable[[Metrics], object] | None) -> None:
+        """Saves a checkpoint after a fault or Ctrl-C, which should not cost the steps since the last one."""
+        if self._unsaved:
+            log.warning("Saving step %d. The same command resumes from there", self._unsaved.step)
+            try:
+                if is_unreported := self.history[-1]["step"] < self._unsaved.step:
+                    self._write_metrics()
+                self._save_checkpoint()
+            except Exception as error:
+                log.warning("That failed, so it resumes from the checkpoint before: %s", error)
+            else:
+                if is_unreported and on_step:
+                    on_step(self._metrics)
+
+    def _begin(self, step: int) -> None:
+        self._step = step
+        self._metrics: Metrics = {"step": step, "reward": None, "logprob_gap": None, "probe_gap": None}
+
+    def _start(self) -> None:
+        """Brings the engines and the folder to the step that the trainer is at."""
+        with self._timed("update"):
+            self._metrics["probe_gap"] = self._weights.prove(self._step).probe_gap
+        with self._timed("checks"):
+            if self._schedule.take_turns:
+                # Engines that cannot sleep should say so before a step's rollouts are paid for.
+                with self._client.asleep():
+                    pass
+            findings = examine_blocking(self._client, quick=True, tolerance=self._schedule.probe_tolerance)
+        if failures := [f"{check}: {detail}" for check, status, detail in findings if status == "fail"]:
+            raise RolloutError(f"the engines are not ready for training. {'. '.join(failures)}")
+        self.history = self._folder.rewind(self._step or -1)
+        if not self._step:
+            self._evaluate_if_due()
+            self._write_metrics()
+        # The run may have been stopped between this step's learning and its evaluation.
+        elif self.history and lacks_evaluation(self.history, self._step):
+            self._metrics = self.history[-1]
+            self._evaluate_if_due()
+            self._folder.replace_metrics(self.history)
+
+    def _collect(self, stream: BlockingStream) -> list[Group]:
+        dropped: dict[str, list[Group]] = defaultdict(list)
+        try:
+            with self._timed("generate"):
+                groups = next(stream)
+        except RolloutError:
+            # For their tracebacks.
+            self._save_dropped(stream, dropped)
+            raise
+        self._save_dropped(stream, dropped)
+        self._metrics |= Summary(groups).metrics() | {f"dropped/{why}": len(found) for why, found in dropped.items()}
+        if flat := dropped.get("equal_rewards"):
+            self._metrics["reward_before_filter"] = Summary([*groups, *flat]).metrics()["reward"]
+        return groups
+
+    def _save_dropped(self, stream: BlockingStream, by_reason: dict[str, list[Group]]) -> None:
+        for reason, group in stream.dropped:
+            by_reason[reason].append(group)
+        for reason, groups in by_reason.items():
+            self._folder.write_part(self._step, "dropped", self._step, groups, reason)
+
+    def _learn(self, groups: list[Group], stream: BlockingStream) -> None:
+        with uninterrupted("this training step"), self._timed("train"), ThreadPoolExecutor(1) as background:
+            batch = collate(groups)
+            saving = background.submit(self._folder.write_part, self._step, "train", self._step, groups)
+            with self._client.asleep() if self._schedule.take_turns else nullcontext():
+                self._unsaved = None
+                result = self._trainer.step(batch)
+            saving.result()
+            self._unsaved = Progress(self._step, stream.position)
+            self._metrics |= result.metrics
+            self._metrics |= logprob_gap(batch, result.logprobs, self._step - 1)
+            self._metrics |= staleness(batch, result.logprobs, self._step - 1)
+        if result.metrics.get("skipped"):
+            log.warning("Step %d: an update was skipped, because its gradients were not finite", self._step)
+        gap = self._metrics["logprob_gap"]
+        if gap is not None and not gap <= (self._schedule.probe_tolerance or HALF_PRECISION_TOLERANCE):
+            log.warning(
+                "Step %d: logprob_gap is %.3g, so the engines do not sample the trainer's policy", self._step, gap
+            )
+
+    def _evaluate_if_due(self) -> None:
+        schedule = self._schedule
+        if self._evaluation.sets and is_due(schedule, self._step, schedule.eval_every):
+            with self._timed("eval"):
+                self._metrics |= self._evaluation.run(self._client, self._agent, self._step, schedule, self._folder)
+
+    def _write_metrics(self) -> None:
+        self._metrics |= {name: getattr(self._client.counters, name) for name in COUNTERS}
+        self._folder.add_metrics(self._metrics)
+        self.history.append(self._metrics)
+
+    def _save_checkpoint(self) -> None:
+        if self._unsaved:
+            save_checkpoint(self._folder, self._trainer, self._unsaved, self._schedule.keep_checkpoints)
+            self._unsaved = None
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._metrics[f"seconds/{phase}"] = round(time.perf_counter() - start, 3)

@@ -1,0 +1,81 @@
+"""A LoRA adapter, through peft."""
+
+import contextlib
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rollout.errors import InputError, require
+from rollout.extras import require_package
+from rollout.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rollout.transformers_models import linear_layer_names
+from trainer_bridge.spec import TrainerSpec
+
+NAME = "default"
+
+
+class Adapter:
+    """Adds an adapter to `model`, and freezes the rest of it."""
+
+    def __init__(self, model: Any, spec: TrainerSpec) -> None:
+        require_package("peft", "LoRA")
+        import peft
+
+        config = peft.LoraConfig(
+            r=spec.lora_rank,
+            lora_alpha=spec.lora_alpha or 2 * (spec.lora_rank or 0),
+            # Not peft's "all-linear", which also adapts experts, in a form that the embedded engine cannot serve.
+            target_modules=list(spec.lora_targets) or linear_layer_names(model),
+            task_type="CAUSAL_LM",
+        )
+        # Every worker must start from the same adapter.
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(spec.seed)
+            try:
+                self._wrapper = peft.get_peft_model(model, config).eval()
+            except ValueError as error:
+                raise InputError(f"lora_targets do not fit {spec.model}: {error}") from None
+        self._layers = [module for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
+        require(
+            not {model.get_input_embeddings(), model.get_output_embeddings()} & set(self._layers),
+            "lora_targets cannot name the embeddings or the output head: engines adapt only the layers",
+        )
+
+    def weights(self) -> dict[str, Tensor]:
+        """By their names in peft's files."""
+        trained = ((name, weight) for name, weight in self._wrapper.named_parameters() if weight.requires_grad)
+        return {name.replace(f".{NAME}.", "."): weight for name, weight in trained}
+
+    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+        config = copy.copy(self._wrapper.peft_config[NAME])
+        config.inference_mode = True
+        config.save_pretrained(folder)
+        save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        require((folder / ADAPTER_WEIGHTS).is_file(), f"{folder} holds no adapter: unset lora_rank to train it")
+        saved, own = json.loads((folder / ADAPTER_CONFIG).read_bytes()), self._wrapper.peft_config[NAME]
+        require(
+            (saved["r"], saved["lora_alpha"]) == (own.r, own.lora_alpha),
+            f"{folder} needs lora_rank={saved['r']} and lora_alpha={saved['lora_alpha']}",
+        )
+        weights = load_file(folder / ADAPTER_WEIGHTS)
+        require(weights.keys() == self.weights().keys(), f"{folder} needs lora_targets={saved['target_modules']}")
+        return weights
+
+    @contextlib.contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """Leaves the starting model. peft's own switch changes `requires_grad`, which FSDP reads only once."""
+        try:
+            for layer in self._layers:
+                layer.set_scale(NAME, 0)
+            yield
+        finally:
+            for layer in self._layers:
+                layer.set_scale(NAME, 1)

@@ -1,0 +1,69 @@
+"""A minibatch, as the forward passes that one worker makes for it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer_bridge.batch import Batch
+from trainer_bridge.ppo.packing import in_rounds, positions_spent, split_packed, split_padded
+from trainer_bridge.ppo.policy import Policy, Sample
+from trainer_bridge.ppo.worker_group import Team
+from trainer_bridge.spec import TrainerSpec
+
+# Every worker takes part in every round, because the others need its shard of the weights.
+IDLE = {0: Sample(np.zeros(2, np.int64), np.zeros(2, np.bool_), 1.0)}
+
+
+class MicroBatch:
+    """Its results are flat: one entry for each sampled token, in row order."""
+
+    def __init__(self, batch: Batch, samples: dict[int, Sample], device: torch.device) -> None:
+        self._samples = samples or IDLE
+        self._device = device
+        rows = torch.tensor(list(samples), dtype=torch.int64)
+        index, self._positions = batch.loss_mask[rows].nonzero(as_tuple=True)
+        # Each token's row in the batch.
+        self.rows = rows[index]
+
+    def run(self, policy: Policy) -> Tensor:
+        """Logprobs and values, stacked."""
+        outputs: Tensor = policy(self._samples)
+        return outputs
+
+    def gather(self, per_token: Tensor) -> Tensor:
+        return per_token[self.rows, self._positions].to(self._device)
+
+    def scatter(self, results: Tensor, per_token: Tensor) -> None:
+        per_token[..., self.rows, self._positions] = results.detach().cpu()
+
+
+class Minibatch:
+    """`parts` are this worker's. The rest is about the whole minibatch, and is the same on every worker."""
+
+    def __init__(self, batch: Batch, rows: list[int], spec: TrainerSpec, team: Team, packs: bool) -> None:
+        self.rows = rows
+        samples = {row: _sample(batch, row) for row in rows}
+        inputs = {row: sample.token_ids[:-1] for row, sample in samples.items()}
+        if packs and rows:
+            passes = split_packed(inputs, spec.micro_batch_tokens, team.size, spec.share_prefixes)
+        else:
+            passes = split_padded(inputs, spec.micro_batch_tokens, team.size)
+        rounds = in_rounds(passes, team.size)
+        self.parts = [
+            MicroBatch(batch, {row: samples[row] for row in own[team.rank].rows}, team.device) for own in rounds
+        ]
+        self._tokens = sum(map(len, inputs.values()))
+        self._needed = sum(own.size for own in passes) if packs else self._tokens
+        self._spent = positions_spent(passes, team.size)
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "positions_wasted": 1 - self._needed / self._spent,
+            "positions_shared": 1 - self._needed / self._tokens,
+        }
+
+
+def _sample(batch: Batch, row: int) -> Sample:
+    length = int(batch.attention_mask[row].sum())
+    token_ids, mask = batch.token_ids[row, :length].numpy(), batch.loss_mask[row, :length].numpy()
+    return Sample(token_ids, mask, float(batch.temperatures[row]))

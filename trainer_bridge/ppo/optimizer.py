@@ -1,0 +1,76 @@
+"""AdamW with its schedule, and its state as whole tensors by their parameters' names."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from rollout.errors import RolloutError
+from trainer_bridge.ppo.policy import Policy
+from trainer_bridge.ppo.worker_group import Team, shard_like, whole
+from trainer_bridge.spec import TrainerSpec
+
+MAX_SKIPS_IN_A_ROW = 10
+
+
+def learning_rate_share(step: int, spec: TrainerSpec) -> float:
+    """For a training step, counted from 1. The decay reaches its end just after step `decay_steps`."""
+    if step <= spec.warmup_steps:
+        return step / spec.warmup_steps
+    if spec.decay == "none" or spec.decay_steps is None:
+        return 1.0
+    done = min(1, (step - 1 - spec.warmup_steps) / (spec.decay_steps - spec.warmup_steps))
+    left = 1 - done if spec.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return spec.decay_to + (1 - spec.decay_to) * left
+
+
+class Optimizer:
+    def __init__(self, policy: Policy, spec: TrainerSpec, team: Team) -> None:
+        self._spec = spec
+        self._team = team
+        self._weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        groups = [
+            {"params": [weight for weight in part.parameters() if weight.requires_grad]}
+            for part in (policy.model, policy.value_head)
+        ]
+        self.adam = torch.optim.AdamW(groups, weight_decay=spec.weight_decay, fused=True)
+        self._skips_in_a_row = 0
+
+    def step(self, training_step: int) -> dict[str, float]:
+        """Clips the gradients and follows them. If they are not finite, it changes nothing."""
+        spec, share = self._spec, learning_rate_share(training_step, self._spec)
+        for group, rate in zip(self.adam.param_groups, (spec.learning_rate, spec.value_learning_rate), strict=True):
+            group["lr"] = share * rate
+        norm = float(whole(torch.nn.utils.clip_grad_norm_(self._weights.values(), spec.max_grad_norm)))
+        if math.isfinite(norm):
+            self._skips_in_a_row = 0
+            self.adam.step()
+        else:
+            self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise RolloutError(
+                f"the gradients were not finite {MAX_SKIPS_IN_A_ROW} times in a row: "
+                "lower the learning rate, or rescale the rewards"
+            )
+        return {"grad_norm": norm, "learning_rate": share * spec.learning_rate, "skipped": not math.isfinite(norm)}
+
+    def move_to(self, device: torch.device) -> None:
+        for state in self.adam.state.values():
+            state.update({key: value.to(device) for key, value in state.items()})
+
+    def gather_state(self) -> dict[str, Tensor] | None:
+        states = ((name, self.adam.state.get(weight, {})) for name, weight in self._weights.items())
+        return self._team.gather({f"{name}/{key}": value for name, state in states for key, value in state.items()})
+
+    def load_state(self, file: Path, device: torch.device) -> None:
+        states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        with safe_open(file, "pt") as saved:
+            for full_key in saved.keys():  # noqa: SIM118 - it is no mapping
+                name, _, key = full_key.rpartition("/")
+                weight, value = self._weights[name], saved.get_tensor(full_key)
+                states[weight][key] = (shard_like(value, weight) if value.ndim else value.clone()).to(device)
+        self.adam.state.clear()
+        self.adam.state.update(states)

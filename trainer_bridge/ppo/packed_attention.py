@@ -1,0 +1,98 @@
+"""Attention within a packed sequence, where a token sees only the earlier tokens of its own rows.
+
+One mask over the whole sequence would cost its length squared. So the queries go in blocks, each with only the
+keys that it needs.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from rollout.transformers_models import attention_kernels, require_plain_scores
+from trainer_bridge.ppo.packing import Pack
+
+# Short rows share a block up to this many queries, which saves calls.
+BLOCK_QUERIES = 256
+
+
+class PackedAttention:
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        # In depth-first order, the tokens that see a token are those from it up to its subtree's end.
+        subtree_ends = np.empty(len(pack.token_ids), np.int64)
+        keys: list[np.ndarray] = []
+        self._query_counts: list[int] = []
+        self._is_one_row: list[bool] = []
+        size = 0
+        for path in pack.paths.values():
+            if (own := int(path[-1]) + 1 - size) <= 0:
+                continue
+            size += own
+            subtree_ends[path] = size
+            # Each block copies its prefix's keys. With as many queries, the copies stay in proportion to the pass.
+            if keys and self._query_counts[-1] + own <= max(BLOCK_QUERIES, len(path) - own):
+                keys[-1] = np.union1d(keys[-1], path)
+                self._query_counts[-1] += own
+                self._is_one_row[-1] = False
+            else:
+                keys.append(path)
+                self._query_counts.append(own)
+                self._is_one_row.append(own == len(path))
+        self._key_counts = [len(block) for block in keys]
+        self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._positions = torch.from_numpy(pack.positions).to(device)
+        self._subtree_ends = torch.from_numpy(subtree_ends).to(device)
+        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor | None]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """Each is shaped [1, heads, tokens, head size]."""
+        repeats = query.shape[1] // key.shape[1]
+
+        def blocks(states: Tensor) -> tuple[Tensor, ...]:
+            # Repeated here, because CUDA's kernel for masks does not take grouped heads.
+            gathered = states.to(value.dtype).index_select(2, self._keys).repeat_interleave(repeats, 1)
+            return tuple(gathered.split(self._key_counts, 2))
+
+        queries = query.to(value.dtype).split(self._query_counts, 2)
+        outputs = [
+            scaled_dot_product_attention(own, keys, values, mask, is_causal=mask is None, scale=scale)
+            for own, keys, values, mask in zip(
+                queries, blocks(key), blocks(value), self._block_masks(window, value.dtype), strict=True
+            )
+        ]
+        return torch.cat(outputs, 2)
+
+    def _block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
+        """None stands for a plain causal mask. Layers share them, where a boolean one would be copied by each."""
+        if (window, dtype) not in self._masks:
+            blocks = zip(self._keys.split(self._key_counts), self._query_counts, self._is_one_row, strict=True)
+            self._masks[window, dtype] = [
+                None if is_one_row and count <= (window or count) else self._mask(keys, keys[-count:], window, dtype)
+                for keys, count, is_one_row in blocks
+            ]
+        return self._masks[window, dtype]
+
+    def _mask(self, keys: Tensor, queries: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+        visible = (keys <= queries[:, None]) & (queries[:, None] < self._subtree_ends[keys])
+        if window:
+            visible &= self._positions[queries, None] - self._positions[keys] < window
+        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    *,
+    packed: PackedAttention,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """For `register_attention`."""
+    require_plain_scores(options)
+    with attention_kernels():
+        return packed.attend(query, key, value, scaling, window).transpose(1, 2), None

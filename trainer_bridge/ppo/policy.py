@@ -1,0 +1,141 @@
+"""A language model with a value head, which gives logprobs without forming a sequence's logits."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rollout.errors import InputError, require
+from rollout.transformers_models import has_plain_attention, read_causal_model, register_attention, steady_rope_length
+from trainer_bridge.ppo.logprobs import chunked_logprobs
+from trainer_bridge.ppo.packed_attention import PackedAttention, packed_attention
+from trainer_bridge.ppo.packing import pack
+
+ATTENTION = "rollout_packed"
+
+log = logging.getLogger(__name__)
+
+
+class Sample(NamedTuple):
+    """A row's ids, which of them were sampled, and at what temperature."""
+
+    token_ids: np.ndarray
+    mask: np.ndarray
+    temperature: float
+
+    @classmethod
+    def whole(cls, token_ids: np.ndarray, temperature: float = 1.0) -> "Sample":
+        return cls(token_ids, np.arange(len(token_ids)) > 0, temperature)
+
+
+def read_model(model: str | Path) -> Any:
+    """In float32: steps of RL's size vanish when they are added to half-precision weights."""
+    return read_causal_model(model, dtype=torch.float32)
+
+
+class Policy(nn.Module):
+    """`packs` says whether rows are packed, which not every model allows."""
+
+    def __init__(self, model: Any, compute_dtype: torch.dtype, packing: bool, share_prefixes: bool) -> None:
+        super().__init__()
+        self.model = model
+        config = model.config.get_text_config()
+        self.value_head = nn.Linear(model.get_output_embeddings().in_features, 1)
+        nn.init.zeros_(self.value_head.weight)
+        nn.init.zeros_(self.value_head.bias)
+        self.packs = False
+        self._share_prefixes = share_prefixes
+        self._rope_length = steady_rope_length(config)
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+        self._logit_scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+        self._compute_dtype = torch.float32
+        self._choose_layout(packing)
+        self._compute_dtype = compute_dtype
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The blocks that are sharded, and checkpointed, one at a time."""
+        names = self.model._no_split_modules or ()
+        return [module for module in self.model.modules() if type(module).__name__ in names]
+
+    def checkpoint_layers(self) -> None:
+        """Not transformers' own switch, which works only in training mode, with dropout on."""
+        require(self.layers, f"{type(self.model).__name__} names no layers: unset gradient_checkpointing")
+        for layer in self.layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def require_fit(self, length: int) -> None:
+        require(
+            length <= (self._rope_length or length),
+            f"a row has {length} tokens. Past {self._rope_length}, this model's position encoding depends on the other "
+            f"rows of a pass, which would spoil its logprobs: set engine.max_model_len to {self._rope_length}",
+        )
+
+    def forward(self, samples: Mapping[int, Sample]) -> Tensor:
+        """For each sampled token, in the samples' order: its logprob, and below, the value of the state before it."""
+        device, dtype = self.value_head.weight.device, self._compute_dtype
+        inputs, paths = self._lay_out({row: sample.token_ids[:-1] for row, sample in samples.items()}, device)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            states = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+
+        def joined(parts: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(parts)).to(device)
+
+        hidden = states.flatten(0, 1)[joined([paths[row][sample.mask[1:]] for row, sample in samples.items()])]
+        temperatures = joined([np.full(own.mask.sum(), own.temperature, np.float32) for own in samples.values()])
+        head = self.model.get_output_embeddings()
+        logprobs = chunked_logprobs(
+            hidden.to(dtype),
+            head.weight,
+            joined([sample.token_ids[sample.mask] for sample in samples.values()]),
+            temperatures / self._logit_scale,
+            bias=head.bias,
+            softcap=self._softcap,
+        )
+        return torch.stack([logprobs, self.value_head(hidden.float())[:, 0]])
+
+    def _lay_out(
+        self, rows: Mapping[int, np.ndarray], device: torch.device
+    ) -> tuple[dict[str, Any], dict[int, np.ndarray]]:
+        """The model's arguments, and each row's places in its flattened output."""
+        if self.packs:
+            packed = pack(rows, self._share_prefixes)
+            token_ids, positions = torch.from_numpy(np.stack([packed.token_ids, packed.positions])).to(device)
+            attention = PackedAttention(packed, device)
+            return {"input_ids": token_ids[None], "position_ids": positions[None], "packed": attention}, packed.paths
+        # Padded on the right, where causal attention never looks, so no attention mask is needed.
+        padded = nn.utils.rnn.pad_sequence([torch.from_numpy(ids) for ids in rows.values()], batch_first=True)
+        paths = {row: index * padded.shape[1] + np.arange(len(ids)) for index, (row, ids) in enumerate(rows.items())}
+        return {"input_ids": padded.to(device)}, paths
+
+    @torch.no_grad()
+    def _choose_layout(self, packing: bool) -> None:
+        """`forward` bypasses the model's own head and attention, so it is compared with those once."""
+        rows = torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9], [9, 8, 7, 6, 5, 4]])
+        logits = self.model(input_ids=rows, use_cache=False).logits[:, :-1]
+        own = logits.log_softmax(-1).gather(2, rows[:, 1:, None]).flatten()
+        samples = dict(enumerate(map(Sample.whole, rows.numpy())))
+        name, native = type(self.model).__name__, self.model.config._attn_implementation
+        if packing and has_plain_attention(self.model):
+            register_attention(ATTENTION, packed_attention)
+            self.model.set_attn_implementation(ATTENTION)
+            self.packs = True
+            # A model that keeps `packed` from its attention raises a TypeError.
+            with contextlib.suppress(InputError, TypeError):
+                if torch.allclose(self(samples)[0], own, atol=1e-3):
+                    return
+            self.model.set_attn_implementation(native)
+            self.packs = False
+        require(
+            torch.allclose(self(samples)[0], own, atol=1e-3),
+            f"{name} changes its logits in a way that this trainer does not know: train it with your own Trainer",
+        )
+        if packing:
+            log.warning("The attention of %s cannot be packed, so its rows are padded", name)

@@ -1,0 +1,213 @@
+"""The built-in trainer in Ray actors with their own resources."""
+
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, Self, cast
+
+import cloudpickle
+import msgspec
+import torch
+
+from rollout.errors import LaunchError, RolloutError, require
+from rollout.fleet import LOOPBACK_COLLECTIVES
+from rollout.model import read_model_config
+from trainer_bridge.algorithms.objective import Advantage, PolicyLoss
+from trainer_bridge.batch import Batch
+from trainer_bridge.ppo.trainer import PPOTrainer
+from trainer_bridge.spec import TrainerSpec
+from trainer_bridge.trainer import StepResult
+
+PLACEMENT_SECONDS = 30.0
+# After one worker has failed, the others have this long to finish. Any longer, and they are waiting for it.
+STRAGGLER_SECONDS = 10.0
+
+
+class _Code(NamedTuple):
+    """The user's functions, which can be unpickled only once their modules can be found."""
+
+    functions: bytes
+    import_path: list[str]
+
+
+class _Worker:
+    def own_gpus(self) -> list[str]:
+        import ray
+
+        return list(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
+
+    def start(self, spec: TrainerSpec, rank: int, gpu_ids: list[str], rendezvous: str, code: _Code) -> None:
+        # Each worker sees the whole team's GPUs, so that NCCL can connect them directly.
+        os.environ.update(LOOPBACK_COLLECTIVES, CUDA_VISIBLE_DEVICES=",".join(gpu_ids))
+        torch.set_num_threads(spec.threads or 1)
+        if on_gpu := torch.cuda.is_available():
+            torch.cuda.set_device(rank)
+        if spec.workers > 1:
+            # Through a file, because a rendezvous port would listen on every interface.
+            torch.distributed.init_process_group(
+                "nccl" if on_gpu else "gloo", rendezvous, world_size=spec.workers, rank=rank
+            )
+        self._rank = rank
+        sys.path += code.import_path
+        self._trainer = PPOTrainer(spec, **cloudpickle.loads(code.functions))
+
+    def call(self, method: str, *arguments: object) -> object:
+        result = getattr(self._trainer, method)(*arguments)
+        return None if self._rank else result
+
+
+class RayTrainer:
+    """A `Trainer`. Use it with `with`, inside `launch()` or `ray_cluster()`. It loads in the background.
+
+    With `gpu_ids`, such as a launched fleet's, its workers run on those GPUs and reserve none of their own.
+    `advantage` and `policy_loss` are those of `PPOTrainer`.
+    """
+
+    def __init__(
+        self,
+        spec: TrainerSpec,
+        *,
+        advantage: Advantage | None = None,
+        policy_loss: PolicyLoss | None = None,
+        gpu_ids: Sequence[str] = (),
+    ) -> None:
+        require(
+            not gpu_ids or len(set(gpu_ids)) >= spec.workers,
+            f"{spec.workers} workers need a GPU each, and the engines have {len(set(gpu_ids))} on this node: "
+            "lower workers, or launch more engines",
+        )
+        self._spec = spec
+        functions = cloudpickle.dumps({"advantage": advantage, "policy_loss": policy_loss})
+        self._code = _Code(functions, [str(Path(entry).absolute()) for entry in sys.path])
+        self._borrowed = list(dict.fromkeys(gpu_ids))[: spec.workers]
+        self._workers: list[Any] = []
+        # Calls from two threads could reach two workers in different orders.
+        self._calling = threading.Lock()
+
+    def __enter__(self) -> Self:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        require(ray.is_initialized(), "RayTrainer needs Ray: open it inside launch() or ray_cluster()")
+        read_model_config(self._spec.model)
+        node_id = ray.get_runtime_context().get_node_id()
+        total = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+        spec = _resolve(self._spec, total, bool(self._borrowed))
+        gpus = 0 if self._borrowed else spec.gpus or 0
+        with ExitStack() as stack:
+            rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-")), "store").as_uri()
+            group = _reserve(spec, gpus, node_id, total)
+            stack.callback(self._release, group)
+            for rank in range(spec.workers):
+                strategy = PlacementGroupSchedulingStrategy(group, rank)
+                options = {"num_cpus": spec.cpus, "num_gpus": gpus, "scheduling_strategy": strategy}
+                self._workers.append(ray.remote(**options)(_Worker).remote())
+            own = self._wait([worker.own_gpus.remote() for worker in self._workers]) if gpus else []
+            gpu_ids = self._borrowed or [ids[0] for ids in own]
+            self._starts = [
+                worker.start.remote(spec, rank, gpu_ids, rendezvous, self._code)
+                for rank, worker in enumerate(self._workers)
+            ]
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def step(self, batch: Batch) -> StepResult:
+        return cast(StepResult, self._call("step", batch))
+
+    def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
+        return cast(list[float], self._call("logprobs", token_ids, temperature))
+
+    def save_weights(self, folder: Path) -> None:
+        self._call("save_weights", Path(folder).resolve())
+
+    def load_weights(self, folder: Path) -> None:
+        self._call("load_weights", Path(folder).resolve())
+
+    def save_checkpoint(self, folder: Path) -> None:
+        self._call("save_checkpoint", Path(folder).resolve())
+
+    def load_checkpoint(self, folder: Path) -> None:
+        self._call("load_checkpoint", Path(folder).resolve())
+
+    def _call(self, method: str, *arguments: object) -> object:
+        import ray
+
+        with self._calling:
+            require(self._workers, "the trainer is not running: use it inside `with RayTrainer(...)`")
+            self._wait(self._starts)
+            stored = [ray.put(argument) for argument in arguments]
+            return self._wait([worker.call.remote(method, *stored) for worker in self._workers])[0]
+
+    def _wait(self, calls: list[Any]) -> list[Any]:
+        import ray
+
+        pending = calls
+        try:
+            while pending:
+                done, pending = ray.wait(pending)
+                ray.get(done)
+            return list(ray.get(calls))
+        except ray.exceptions.RayTaskError as error:
+            if pending and ray.wait(pending, num_returns=len(pending), timeout=STRAGGLER_SECONDS)[1]:
+                self._end_workers()
+            if isinstance(error.cause, RolloutError):
+                raise error.cause from None
+            raise
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            self._end_workers()
+            raise RolloutError(
+                f"the trainer's process died. If memory ran out, lower micro_batch_tokens. Ray says: {error}"
+            ) from None
+
+    def _end_workers(self) -> None:
+        import ray
+
+        while self._workers:
+            ray.kill(self._workers.pop())
+
+    def _release(self, group: Any) -> None:
+        import ray
+
+        if ray.is_initialized():
+            self._end_workers()
+            ray.util.remove_placement_group(group)
+        self._workers = []
+
+
+def _resolve(spec: TrainerSpec, total: Mapping[str, float], borrows_gpus: bool) -> TrainerSpec:
+    cores = min(int(total.get("CPU", 1)), os.cpu_count() or 1)
+    gpus = min(1, total.get("GPU", 0)) if spec.gpus is None else spec.gpus
+    return msgspec.structs.replace(
+        spec,
+        model=str(Path(spec.model).resolve()) if Path(spec.model).is_dir() else spec.model,
+        gpus=1 if borrows_gpus else gpus,
+        threads=spec.threads or max(1, cores // spec.workers),
+    )
+
+
+def _reserve(spec: TrainerSpec, gpus: float, node_id: str, total: Mapping[str, float]) -> Any:
+    import ray
+
+    each = {"CPU": spec.cpus, **({"GPU": gpus} if gpus else {})}
+    if all(spec.workers * amount <= total.get(name, 0) for name, amount in each.items()):
+        # Weights travel as files, so the trainer belongs on the driver's node.
+        labels = [{"ray.io/node-id": node_id}] * spec.workers
+        group = ray.util.placement_group([each] * spec.workers, bundle_label_selector=labels)
+        if group.wait(PLACEMENT_SECONDS):
+            return group
+        ray.util.remove_placement_group(group)
+    free = ray.available_resources()
+    raise LaunchError(
+        f"the trainer needs {spec.workers * spec.cpus:g} CPUs and {spec.workers * gpus:g} GPUs, but this Ray node has "
+        f"{total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs. The cluster has {free.get('CPU', 0):g} and "
+        f"{free.get('GPU', 0):g} free. Lower workers, cpus or gpus, for the trainer or the engines: 0.5 shares a GPU, "
+        "and so does take_turns. The trainer runs on the driver's node, so on a cluster start the driver on a node "
+        "that has room for it"
+    )
