@@ -1,8 +1,8 @@
-"""Rows of JSON: a list of tasks, or one on each line. People save both under both endings."""
+"""Reads a JSON list of tasks, or JSON Lines. People save both under both extensions."""
 
 import json
 import re
-from itertools import islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,16 +11,17 @@ from rollout.tasks.formats import rows
 from rollout.tasks.formats.rows import Rows
 from rollout.tasks.formats.text import bounded_lines, open_text
 
-BLOCK_SIZE = 2**16
+BLOCK_SIZE = 2**20
 _NOT_SPACE = re.compile(r"\S")
+_ROW_END = re.compile(r"\s*(?:,|(?=\]))")
 _LIST_OF_TASKS = 'save a list of tasks, or one on each line (in pandas, orient="records")'
 
 
 def read_json_lines(path: Path) -> Rows:
     with open_text(path) as text:
-        cursor = _Cursor(text)
-        if cursor.take("["):
-            yield from _list_items(cursor)
+        characters = iter(lambda: text.read(1), "")
+        if next(filter(str.strip, characters), "") == "[":
+            yield from _list_items(text)
         else:
             text.seek(0)
             yield from _lines(text)
@@ -64,79 +65,64 @@ def _lines(text: TextIO) -> Rows:
             value = _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             require(line.strip() != "{", f"{place}: an object spans several lines; {_LIST_OF_TASKS}")
-            raise _refusal(error, place, line) from None
+            raise _parse_error(error, place, line) from None
         if line.count("[") + line.count("{") > rows.MAX_NESTING:
             rows.check_nesting(value, place)
         yield place, value
 
 
-def _list_items(cursor: "_Cursor") -> Rows:
-    number = 0
-    while not cursor.take("]"):
-        number += 1
+def _list_items(text: TextIO) -> Rows:
+    """Yields the rows after a list's [, decoding each from a window of the text.
+
+    `json.load` would read past the row limit and name no row. Streaming parsers refuse text that `json` writes,
+    such as NaN or half a surrogate pair.
+    """
+    window, position = "", 0
+    for number in count(1):
         place = f"row {number}"
-        value = cursor.take_value(place)
+        # The window may end inside the row, so an error is final only once it has room for the largest row.
+        for read_size in (min(BLOCK_SIZE, rows.MAX_ROW_SIZE), rows.MAX_ROW_SIZE + 1, None):
+            start = found.start() if (found := _NOT_SPACE.search(window, position)) else len(window)
+            if window.startswith("]", start):
+                rest = chain([window[start + 1 :]], iter(lambda: text.read(BLOCK_SIZE), ""))
+                require(
+                    not any(map(str.strip, rest)),
+                    f"row {number - 1}: more text follows the list's closing ]; {_LIST_OF_TASKS}",
+                )
+                return
+            try:
+                value, position = _decode_row(window, start, place)
+                break
+            except InputError:
+                if read_size is None:
+                    raise
+                window, position = window[start:] + text.read(read_size), 0
         rows.check_nesting(value, place)
         yield place, value
-        if not cursor.take(",") and cursor.peek() != "]":
-            raise InputError(f"{place}: not valid JSON: a comma or the list's closing ] must follow this row")
-    require(not cursor.peek(), f"row {number}: more text follows the list's closing ]; {_LIST_OF_TASKS}")
 
 
-def _refusal(error: Exception, place: str, text: str) -> InputError:
+def _decode_row(window: str, start: int, place: str) -> tuple[Any, int]:
+    """Decodes the row at `start`, and returns it with the position after its comma."""
+    try:
+        value, end = _DECODER.raw_decode(window, start)
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError):
+            # For an unclosed string, json gives the position of its start.
+            reached = len(window) if error.msg.startswith("Unterminated") else error.pos
+            if reached - start >= rows.MAX_ROW_SIZE:
+                raise rows.too_large(place) from None
+        raise _parse_error(error, place, window) from None
+    if end - start > rows.MAX_ROW_SIZE:
+        raise rows.too_large(place)
+    if not (separator := _ROW_END.match(window, end)):
+        raise InputError(f"{place}: not valid JSON: a comma or the list's closing ] must follow this row")
+    return value, separator.end()
+
+
+def _parse_error(error: Exception, place: str, text: str) -> InputError:
     if isinstance(error, RecursionError):
         return rows.too_deep(place)
     if not isinstance(error, json.JSONDecodeError):
         return InputError(f"{place}: not usable JSON: {error}")
     near = text[max(0, error.pos - 20) : error.pos + 20]
     return InputError(f"{place}: not valid JSON near {near!r}: {error.msg.removesuffix(' at')}")
-
-
-class _Cursor:
-    """Walks a list one value at a time, so that the row limit holds for a list saved on one line."""
-
-    def __init__(self, text: TextIO) -> None:
-        self._text = text
-        self._block = ""
-        self._position = 0
-
-    def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
-        while not (found := _NOT_SPACE.search(self._block, self._position)):
-            self._position = len(self._block)
-            if not self._read_more():
-                return ""
-        self._position = found.start()
-        return found[0]
-
-    def take(self, character: str) -> bool:
-        is_next = self.peek() == character
-        self._position += is_next
-        return is_next
-
-    def take_value(self, place: str) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, self._position = _DECODER.raw_decode(self._block, self._position)
-                return value
-            except (ValueError, RecursionError) as error:
-                refusal = _refusal(error, place, self._block)
-                if not self._may_be_cut_short(error):
-                    raise refusal from None
-            if len(self._block) - self._position >= rows.MAX_ROW_SIZE:
-                raise rows.too_large(place)
-            if not self._read_more():
-                raise refusal
-
-    def _may_be_cut_short(self, error: Exception) -> bool:
-        return isinstance(error, json.JSONDecodeError) and (
-            error.msg.startswith("Unterminated") or len(self._block) - error.pos <= len(r"\ud83d\ude00")
-        )
-
-    def _read_more(self) -> bool:
-        unread = self._block[self._position :]
-        # Doubling keeps the time linear, although a long value is parsed again from its start.
-        more = self._text.read(min(max(BLOCK_SIZE, len(unread)), rows.MAX_ROW_SIZE - len(unread)))
-        self._block, self._position = unread + more, 0
-        return bool(more)

@@ -89,6 +89,8 @@ def test_messages_from_parquet_lose_the_nulls_that_it_adds(tmp_path):
         ("t.json", pandas.DataFrame(TASKS).to_json().encode(), 'line 1: a lone object.*orient="records"'),
         ("t.json", b'[{"prompt": "a"}, {"prompt": "b"}', "row 2: .*closing ]"),
         ("t.json", b'[{"prompt": "a"}, {"prompt": b}]', "row 2: not valid JSON near"),
+        ("t.json", b'[{"prompt": "a"}, {"x": {"y": 1, "y": 2}}]', "row 2: .*'y' is there twice"),
+        ("t.json", b" [ ] ", "no tasks"),
         ("t.json", b'[{"prompt": "a"}]\n[{"prompt": "b"}]', "row 1: more text follows"),
         ("t.csv", b"prompt,answer\n", "no tasks"),
         ("t.csv", b"prompt,Answer,answer\na,1,2\n", "line 1: two columns .*'Answer' and 'answer'"),
@@ -141,6 +143,13 @@ def test_a_json_list_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatc
     for size in range(1, 130):
         monkeypatch.setattr(json_rows, "BLOCK_SIZE", size)
         assert read_tasks(tmp_path / "t.json") == tasks
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]", " [ {} , ] "])
+def test_json_values_read_as_python_writes_them(tmp_path, form):
+    task = {"big": 10**400, "float": 0.1 + 0.2, "inf": float("inf"), "half an emoji": "\ud83d"}
+    (tmp_path / "t.json").write_text(form.format(json.dumps(task | {"nan": float("nan")})))
+    assert read_tasks(tmp_path / "t.json") == [task | {"nan": None}]
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])

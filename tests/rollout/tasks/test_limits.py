@@ -36,6 +36,12 @@ def test_a_row_over_the_limit_is_refused_early(tmp_path, small_rows, name, data,
         read_tasks(tmp_path / name)
 
 
+def test_a_syntax_error_in_a_long_list_is_not_taken_for_a_large_row(tmp_path, small_rows):
+    (tmp_path / "t.json").write_text('[{"prompt": "a"}, {"prompt": b}' + ', {"prompt": "a"}' * 1000 + "]")
+    with pytest.raises(InputError, match="row 2: not valid JSON"):
+        read_tasks(tmp_path / "t.json")
+
+
 def test_the_limit_is_for_a_row_and_not_for_its_file(tmp_path, small_rows):
     tasks = [{"prompt": "x" * 900}] * 100
     (tmp_path / "t.json").write_text(json.dumps(tasks))
