@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rollout.extras import install_hint
 from trainer_bridge.loop.schedule import Schedule
 from trainer_bridge.spec import TrainerSpec
 
@@ -51,10 +52,18 @@ _MODULES = {
     "Trainer": "trainer",
     "TrlRollouts": "interop.trl_rollouts",
 }
+# The client-only install has this package, but not these dependencies.
+_NOT_IN_CLIENT = ("torch", "ray")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        try:
+            module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        except ModuleNotFoundError as error:
+            if error.name not in _NOT_IN_CLIENT:
+                raise
+            raise ModuleNotFoundError(install_hint(error.name, f"{__name__}.{name}"), name=error.name) from None
+        return getattr(module, name)

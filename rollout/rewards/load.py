@@ -13,6 +13,7 @@ from typing import Any, cast
 import cloudpickle
 
 from rollout.errors import InputError, require, suggest
+from rollout.extras import require_package
 from rollout.rewards.adapters import from_trl, from_verl
 from rollout.rewards.builtin.matching import exact, regex
 from rollout.rewards.builtin.numbers import last_number
@@ -23,7 +24,7 @@ BUILT_IN: dict[str, Reward] = {"math": math, "last_number": last_number, "exact"
 
 
 def load_reward(name: str, *, prompt_field: str | None = None) -> Reward:
-    """A built-in name, `regex=PATTERN`, `module:function` or `file.py:function`.
+    """Loads a reward by a built-in name, `regex=PATTERN`, `module:function` or `file.py:function`.
 
     Put `trl=` or `verl=` before a function that was written for one of those.
     """
@@ -37,6 +38,8 @@ def load_reward(name: str, *, prompt_field: str | None = None) -> Reward:
     if ":" not in name:
         hint = f"{suggest(name, BUILT_IN)} Name your own as file.py:function."
         require(name in BUILT_IN, f"unknown reward {name!r}. {hint}")
+        if name == "math":
+            require_package("math_verify", "the math reward")
         return BUILT_IN[name]
     return load_function(name, "reward", ("task", "completion"))
 
@@ -77,7 +80,7 @@ def _import_module(name: str) -> ModuleType:
 
 def _import_file(path: Path, role: str) -> ModuleType:
     require(path.is_file(), f"{role}: {path} does not exist")
-    # For the modules that lie beside it.
+    # For the modules in the same folder.
     sys.path.append(str(path.parent.resolve()))
     importlib.invalidate_caches()
     # By its own name where that finds it, so that a worker process can import it too.

@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,3 +75,11 @@ def test_math_compares_expressions_from_any_thread(text, answer, score):
 )
 def test_exact_and_regex_match(name, text, score):
     assert load_reward(name)({"answer": "007"}, completion(text=text)) == score
+
+
+def test_math_without_its_library_is_refused_before_any_episode(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    for name_it in (lambda: rewards.math, lambda: load_reward("math")):
+        with pytest.raises(RolloutError, match="the math reward needs math_verify: run pip install math-verify"):
+            name_it()
+    assert load_reward("exact") is rewards.exact and not hasattr(rewards, "maths")
