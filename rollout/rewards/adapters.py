@@ -16,7 +16,7 @@ from rollout.threads import call_reward
 def from_trl(
     *functions: Callable[..., Any], weights: Sequence[float] | None = None, prompt_field: str | None = None
 ) -> Reward:
-    """TRL's reward functions, called once for each group. Each gives a named part.
+    """Adapts TRL's reward functions, which are called once for each group. Each gives a named part.
 
     As in TRL, None means that a function does not apply to a task. If none applies, the episode fails.
     """
@@ -38,28 +38,28 @@ def from_trl(
         }
         parts: list[dict[str, float]] = [{} for _ in completions]
         for name, function, weight in zip(names, functions, weights or [1] * len(functions), strict=True):
-            scores = await call_reward(function, **_accepted(function, keywords))
+            scores = await call_reward(function, **_accepted_keywords(function, keywords))
             require(hasattr(scores, "__len__") and len(scores) == count, f"{name} must return {count} scores")
-            for own, score in zip(parts, scores, strict=True):
+            for episode_parts, score in zip(parts, scores, strict=True):
                 if score is not None:
-                    own[name] = score * weight
-        return [own or None for own in parts]
+                    episode_parts[name] = score * weight
+        return [episode_parts or None for episode_parts in parts]
 
     return PerGroup(reward)
 
 
 def from_verl(compute_score: Callable[..., Any]) -> Reward:
-    """verl's `compute_score`. The ground truth is the task's `reward_model.ground_truth`, or else its answer."""
+    """Adapts verl's `compute_score`. The ground truth is the task's `reward_model.ground_truth`, or its answer."""
 
     async def reward(task: Task, completion: Completion) -> Any:
-        known = task.get("reward_model") or {}
+        reward_model = task.get("reward_model") or {}
         keywords = {
             "data_source": task.get("data_source"),
             "solution_str": completion.text,
-            "ground_truth": known["ground_truth"] if "ground_truth" in known else expected_answer(task),
+            "ground_truth": (reward_model["ground_truth"] if "ground_truth" in reward_model else expected_answer(task)),
             "extra_info": task.get("extra_info") or {},
         }
-        score = await call_reward(compute_score, **_accepted(compute_score, keywords))
+        score = await call_reward(compute_score, **_accepted_keywords(compute_score, keywords))
         # Its other entries are for logs, and must not be added to the reward.
         return score["score"] if isinstance(score, Mapping) else score
 
@@ -72,7 +72,7 @@ def _as_trl_completion(completion: Completion, prompt: object) -> object:
     return completion.text if isinstance(prompt, str) else [{"role": "assistant", "content": completion.text}]
 
 
-def _accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+def _accepted_keywords(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in keywords.items() if takes_any or name in parameters}

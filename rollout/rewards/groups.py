@@ -29,7 +29,7 @@ Grade = Callable[[list[Completion]], Awaitable[Any]]
 
 
 class GroupBarrier:
-    """Where the episodes of a group wait for each other, until all that still run have come."""
+    """Holds a group's episodes until every running one has arrived, then calls the group reward once."""
 
     def __init__(self, size: int, timeout: float) -> None:
         self._timeout = timeout
@@ -39,7 +39,7 @@ class GroupBarrier:
         self._grading: set[asyncio.Task[None]] = set()
 
     async def call(self, reward: Reward, task: Task, completion: Completion, sample: int) -> Any:
-        """Runs a reward of either kind for one of the group's episodes."""
+        """Runs a per-episode or per-group reward for one episode."""
         if not isinstance(reward, PerGroup):
             return await call_reward(reward, task, completion)
         return await self._score(
@@ -66,15 +66,15 @@ class GroupBarrier:
     def _grade_if_complete(self) -> None:
         if self._grade and self._waiting and len(self._waiting) >= self._running:
             waiting, self._waiting = self._waiting, {}
-            task = asyncio.create_task(self._hand_out([waiting[sample] for sample in sorted(waiting)], self._grade))
+            task = asyncio.create_task(self._grade_group([waiting[sample] for sample in sorted(waiting)], self._grade))
             self._grading.add(task)
             task.add_done_callback(self._grading.discard)
 
-    async def _hand_out(self, entries: list[tuple[Completion, asyncio.Future[Any]]], grade: Grade) -> None:
+    async def _grade_group(self, entries: list[tuple[Completion, asyncio.Future[Any]]], grade: Grade) -> None:
         scores: list[Any] = []
         failure = None
         try:
-            # The episodes' own deadlines stand still while they wait.
+            # The episodes' deadlines are paused while they wait.
             async with asyncio.timeout(self._timeout):
                 returned = await grade([completion for completion, _ in entries])
             scores = [] if isinstance(returned, Mapping | str) or not hasattr(returned, "__iter__") else list(returned)
@@ -86,8 +86,8 @@ class GroupBarrier:
             if result.done():
                 continue
             if failure:
-                own = RewardError(f"the group's reward raised {failure!r}")
-                own.__cause__ = failure
-                result.set_exception(own)
+                episode_error = RewardError(f"the group's reward raised {failure!r}")
+                episode_error.__cause__ = failure
+                result.set_exception(episode_error)
             else:
                 result.set_result(scores[index])

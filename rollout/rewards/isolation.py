@@ -25,13 +25,13 @@ from rollout.rewards.groups import PerGroup
 from rollout.threads import in_reward_worker
 
 START_SECONDS = 300.0
-# A worker ends itself at the deadline, after writing down where it was.
+# A worker ends itself at the deadline, after dumping its stack.
 GRACE_SECONDS = 1.0
 MAX_DEFAULT_WORKERS = 8
 
 
 def isolated(reward: Callable[..., Any], *, timeout: float = 10.0, workers: int | None = None) -> Callable[..., Any]:
-    """`reward`, run on the main thread of a worker process. After `timeout` seconds, that episode fails.
+    """Runs `reward` on the main thread of a worker process. After `timeout` seconds, that episode fails.
 
     By default there is a worker for each core, up to 8. They start when they are first needed.
     """
@@ -41,7 +41,7 @@ def isolated(reward: Callable[..., Any], *, timeout: float = 10.0, workers: int 
 
 
 class Isolated:
-    """A sync function. Its caller waits for a free worker, which does not count towards the timeout."""
+    """Calls a function in a worker process. The wait for a free worker does not count towards the timeout."""
 
     def __init__(
         self, function: Callable[..., Any], timeout: float, workers: int | None, imports: Sequence[str] = ()
@@ -51,7 +51,7 @@ class Isolated:
         require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._timeout, self._workers, self._imports = function, timeout, workers, imports
-        # Last in, first out, so that a light load starts few processes. None is a place without one.
+        # Last in, first out, so that a light load starts few processes. None is a slot with no worker yet.
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         for _ in range(workers or min(MAX_DEFAULT_WORKERS, os.cpu_count() or 1)):
             self._idle.put(None)
@@ -75,10 +75,10 @@ class Isolated:
 class _Worker:
     def __init__(self, function: Callable[..., Any], imports: Sequence[str]) -> None:
         payload = _pickled(function, "the reward")
-        self._pipe, theirs = Pipe()
+        self._pipe, worker_end = Pipe()
         self._dump = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the worker
-        descriptors = theirs.fileno(), self._dump.fileno()
-        with theirs:
+        descriptors = worker_end.fileno(), self._dump.fileno()
+        with worker_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", worker.__file__, *map(str, descriptors)],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
@@ -107,11 +107,11 @@ class _Worker:
             if not isinstance(error, EOFError | OSError):
                 raise
             self._dump.seek(0)
-            place = self._dump.read().decode(errors="replace").strip()
-            if not answered or place.startswith("Timeout"):
-                raise RewardError(f"{place}\n{work} took over its timeout of {timeout:g} s".strip()) from None
+            stack = self._dump.read().decode(errors="replace").strip()
+            if not answered or stack.startswith("Timeout"):
+                raise RewardError(f"{stack}\n{work} took over its timeout of {timeout:g} s".strip()) from None
             raise RewardError(
-                f"{place}\n{work} ended its process, with code {self._process.returncode}".strip()
+                f"{stack}\n{work} ended its process, with code {self._process.returncode}".strip()
             ) from None
         if not succeeded:
             if work != "the reward":

@@ -13,7 +13,7 @@ Reward = Callable[[Task, Any], Score | Awaitable[Score]]
 
 
 def read_score(score: object) -> tuple[float, dict[str, float]]:
-    """The total and the named parts of a score. The total of named parts is their sum."""
+    """Returns the total and the named parts of a score. The total of named parts is their sum."""
     if not isinstance(score, Mapping):
         return finite(score, "the reward"), {}
     if not score:

@@ -1,4 +1,4 @@
-"""Gives a row the same fields, whichever tool saved it."""
+"""Normalizes a row into a task, whichever tool saved it."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def as_task(row: object) -> dict[str, Any]:
             check_nesting(messages, f"field {name!r}")
             task[name] = messages
     # Where verl's preprocessing puts the answer.
-    known = task.get("reward_model")
-    if isinstance(known, dict) and "ground_truth" in known and task.get("answer") is None:
-        task["answer"] = known["ground_truth"]
+    reward_model = task.get("reward_model")
+    if isinstance(reward_model, dict) and "ground_truth" in reward_model and task.get("answer") is None:
+        task["answer"] = reward_model["ground_truth"]
     return task

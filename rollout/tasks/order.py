@@ -1,4 +1,4 @@
-"""The order in which a stream issues its tasks, and the account of what became of each."""
+"""The order in which a stream issues its tasks, and which were delivered or dropped."""
 
 import functools
 import random
@@ -22,7 +22,7 @@ class Assignment(NamedTuple):
 
 
 class Position(msgspec.Struct, frozen=True, kw_only=True):
-    """How far a stream is. `msgspec.json` writes and reads it.
+    """A stream's progress, for resuming. `msgspec.json` writes and reads it.
 
     Tasks are numbered as they are issued, through all epochs. `pending` has the numbers of those that were
     neither delivered nor dropped, and `dropped` counts by reason.
@@ -43,24 +43,24 @@ class TaskOrder:
     ) -> None:
         require(tasks, "there are no tasks")
         require(epochs is None or epochs >= 1, f"epochs must be at least 1, or None, not {epochs}")
-        self._beginning = Position(seed=seed, tasks=len(tasks), shuffle=shuffle)
-        start = start or self._beginning
+        self._initial = Position(seed=seed, tasks=len(tasks), shuffle=shuffle)
+        start = start or self._initial
         for name in ("seed", "tasks", "shuffle"):
-            then, now = getattr(start, name), getattr(self._beginning, name)
-            require(then == now, f"start is from a stream with {name}={then}, but this one has {name}={now}")
+            saved, current = getattr(start, name), getattr(self._initial, name)
+            require(saved == current, f"start is from a stream with {name}={saved}, but this one has {name}={current}")
         self.delivered = start.delivered
         self._tasks = tasks
         self._end = None if epochs is None else epochs * len(tasks)
         self._issued = start.issued
         self._pending = set(start.pending)
-        self._to_issue_again = deque(start.pending)
+        self._to_reissue = deque(start.pending)
         self._dropped = Counter(start.dropped)
         self._shuffled = functools.lru_cache(maxsize=2)(functools.partial(_shuffled, len(tasks), seed))
 
     def issue(self) -> int | None:
         """The next task's number, or None after the last epoch."""
-        if self._to_issue_again:
-            return self._to_issue_again.popleft()
+        if self._to_reissue:
+            return self._to_reissue.popleft()
         if self._end is not None and self._issued >= self._end:
             return None
         self._pending.add(self._issued)
@@ -68,8 +68,8 @@ class TaskOrder:
         return self._issued - 1
 
     def assignment(self, number: int) -> Assignment:
-        epoch, place = divmod(number, len(self._tasks))
-        task_id = self._shuffled(epoch)[place] if self._beginning.shuffle else place
+        epoch, index = divmod(number, len(self._tasks))
+        task_id = self._shuffled(epoch)[index] if self._initial.shuffle else index
         return Assignment(epoch, task_id, self._tasks[task_id])
 
     def deliver(self, number: int) -> None:
@@ -82,7 +82,7 @@ class TaskOrder:
 
     def position(self) -> Position:
         return msgspec.structs.replace(
-            self._beginning,
+            self._initial,
             issued=self._issued,
             delivered=self.delivered,
             pending=tuple(sorted(self._pending)),

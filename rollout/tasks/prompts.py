@@ -1,4 +1,4 @@
-"""What a task must hold: a prompt, under a usual name or a given one."""
+"""Finds and validates a task's prompt, in a default field or a named one."""
 
 import ast
 import json
@@ -18,7 +18,7 @@ _ROLE_KEY = re.compile(r"""["']role["']\s*:""")
 
 
 def field_name(written: str) -> str:
-    """The key that a task from a file has for a column."""
+    """Normalizes a column's name into a task's key."""
     return written.strip().lower()
 
 
@@ -76,12 +76,12 @@ def task_messages(task: Task, *, prompt_field: str | None = None, system: str | 
 
 
 def stored_messages(text: str, field: str) -> list[Any] | None:
-    """The chat messages that the whole text spells, or None for any other text."""
+    """Parses text that is a serialized list of chat messages. Returns None for any other text."""
     if not _OPENS_MESSAGES.match(text) or not _ROLE_KEY.search(text):
         return None
     if field != "messages" and not text.rstrip().endswith("]"):
         return None
-    # pandas writes lists to CSV in Python's spelling.
+    # pandas writes lists to CSV as Python literals.
     for parse in (json.loads, ast.literal_eval):
         try:
             value = parse(text.strip())

@@ -26,7 +26,7 @@ def read_tasks(
     check: Callable[[Task], object] | None = None,
     skip: Iterable[type[Exception]] = (),
 ) -> list[Task]:
-    """The tasks in a file, a glob pattern, a folder or `hf:NAME[:CONFIG][@SPLIT]`, or in a list of those, in order.
+    """Reads the tasks in a file, a glob pattern, a folder, `hf:NAME[:CONFIG][@SPLIT]` or a list of those, in order.
 
     Field names are in lower case. `template`, such as "Question: {question}", sets each task's `prompt`.
     `check` then sees each task. A `ValueError` that it raises is reported with the file and the row, but for
@@ -41,7 +41,7 @@ def read_tasks(
     tasks: list[Task] = []
     skipped, last_skipped = 0, ""
     for name, rows in open_sources(sources, known_names):
-        for place, row in _naming_errors(name, rows):
+        for place, row in _with_source_in_errors(name, rows):
             try:
                 task = as_task(row)
                 if template is not None:
@@ -65,15 +65,15 @@ def read_tasks(
     return tasks
 
 
-def _naming_errors(name: str, rows: Rows) -> Rows:
+def _with_source_in_errors(name: str, rows: Rows) -> Rows:
     try:
         first = next(rows, None)
         if first:
             yield first
             yield from rows
     except InputError as error:
-        joint = "," if str(error).startswith(("line ", "row", "column ")) else ":"
-        raise InputError(f"{name}{joint} {error}") from error.__cause__
+        separator = "," if str(error).startswith(("line ", "row", "column ")) else ":"
+        raise InputError(f"{name}{separator} {error}") from error.__cause__
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{name}: cannot read it: {error}") from None
     require(first, f"{name}: it has no tasks")

@@ -19,7 +19,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval|held.?out)(?:ing|id|ida
 
 
 def open_sources(sources: Sequence[Source], known_names: Set[str]) -> list[tuple[str, Rows]]:
-    """Each file's name and rows. Rows are read on demand, so a misspelt last name is found at once."""
+    """Returns each file's name and rows. Rows are read on demand, so a misspelt last name is found at once."""
     opened = []
     for source in (os.fspath(source) for source in sources):
         if is_dataset_name(source):
@@ -27,9 +27,9 @@ def open_sources(sources: Sequence[Source], known_names: Set[str]) -> list[tuple
             continue
         require(source, "the name of a task file is empty")
         for path in _files(Path(os.path.expanduser(source))):  # noqa: PTH111 - Path's raises for a file named ~a
-            if _ending(path) not in _READERS:
-                raise InputError(f"{path}: unknown kind of task file. {suggest(_ending(path), _READERS)}")
-            opened.append((str(path), _READERS[_ending(path)](path, known_names)))
+            if _extension(path) not in _READERS:
+                raise InputError(f"{path}: unknown kind of task file. {suggest(_extension(path), _READERS)}")
+            opened.append((str(path), _READERS[_extension(path)](path, known_names)))
     return opened
 
 
@@ -41,7 +41,7 @@ def _files(path: Path) -> list[Path]:
     if glob.escape(str(path)) != str(path):
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
         files = sorted(filter(_is_task_file, matches), key=_natural_order)
-        require(files, f"{path}: no task file matches. Their endings are {', '.join(_READERS)}")
+        require(files, f"{path}: no task file matches. The extensions are {', '.join(_READERS)}")
         return files
     neighbours = [entry.name for entry in _task_files_in(path.parent)]
     raise InputError(f"{path}: no such file. {suggest(path.name, neighbours) if neighbours else ''}".strip())
@@ -50,7 +50,7 @@ def _files(path: Path) -> list[Path]:
 def _folder_files(folder: Path) -> list[Path]:
     require(not is_saved_dataset(folder), f"{folder}: the datasets library saved this folder; name it as hf:{folder}")
     files = sorted(_task_files_in(folder), key=_natural_order)
-    require(files, f"{folder}: no task file is directly in this folder. Their endings are {', '.join(_READERS)}")
+    require(files, f"{folder}: no task file is directly in this folder. The extensions are {', '.join(_READERS)}")
     # Joining these would train on the held-out tasks.
     splits = sorted({found[1] if (found := _SPLIT.search(file.name.lower())) else "train" for file in files})
     if len(splits) > 1:
@@ -67,15 +67,15 @@ def _task_files_in(folder: Path) -> Iterator[Path]:
 
 
 def _is_task_file(path: Path) -> bool:
-    return _ending(path) in _READERS and path.is_file()
+    return _extension(path) in _READERS and path.is_file()
 
 
-def _ending(path: Path) -> str:
+def _extension(path: Path) -> str:
     return (path.with_suffix("") if is_gzip(path) else path).suffix.lower()
 
 
 def _natural_order(path: Path) -> list[str]:
-    """part-2 before part-10."""
+    """A sort key that puts part-2 before part-10."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]
 
 

@@ -48,7 +48,10 @@ def fill_template(template: str, task: Task) -> str:
 
 
 def _check_latex(command: str, arguments: str, task: Task) -> None:
-    r"""Filling in \boxed{answer} would give the answer away, and not filling in \textbf{question} would lose it."""
+    r"""Refuses a LaTeX argument that is also a field's name.
+
+    Filling in \boxed{answer} would give the answer away, and not filling in \textbf{question} would lose it.
+    """
     for name in arguments[1:-1].split("}{"):
         if field_name(name) in task:
             raise InputError(

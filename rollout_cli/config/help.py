@@ -1,4 +1,4 @@
-"""A config with every key and its help. The help is that of the class that the key sets."""
+"""Writes a config with every key and its help, which comes from the docstring of the class that the key sets."""
 
 import inspect
 import re
@@ -12,20 +12,20 @@ import tomli_w
 from rollout import Client, Stream
 from rollout_cli.config.files import FIELDS
 
-WIDTH = 110
-# Sections that pass their keys on to a class that explains them.
-EXPLAINED_BY: dict[str, type] = {"stream": Stream, "client": Client}
+LINE_WIDTH = 110
+# Sections that pass their keys on to a class that documents them.
+DOCUMENTED_BY: dict[str, type] = {"stream": Stream, "client": Client}
 _ENTRY = re.compile(r"^    (\w+): (.*(?:\n        .*)*)", re.MULTILINE)
 
 
 def commented_config(values: Mapping[str, Any]) -> str:
-    """Keys that `values` does not set are commented out, with their defaults."""
+    """Renders a config as TOML with help comments. Unset keys are commented out, with their defaults."""
     sections: dict[str, list[str]] = {"": []}
     for key, (_, field) in FIELDS.items():
         section, _, name = key.rpartition(".")
         # An evaluation's sampling follows training's, wherever it is not set.
         default = None if section == "eval_sampling" or field.default is msgspec.NODEFAULT else field.default
-        lines = textwrap.wrap(help_for(key), WIDTH, initial_indent="## ", subsequent_indent="## ")
+        lines = textwrap.wrap(help_for(key), LINE_WIDTH, initial_indent="## ", subsequent_indent="## ")
         lines.append(_assignment(name, values[key]) if key in values else f"# {_assignment(name, default)}")
         sections.setdefault(section, []).append("\n".join(lines))
     blocks = ((f"[{section}]\n" if section else "") + "\n".join(entries) for section, entries in sections.items())
@@ -34,7 +34,7 @@ def commented_config(values: Mapping[str, Any]) -> str:
 
 def help_for(key: str) -> str:
     section, _, name = key.rpartition(".")
-    for owner in (FIELDS[key][0], EXPLAINED_BY.get(section)):
+    for owner in (FIELDS[key][0], DOCUMENTED_BY.get(section)):
         if text := dict(_ENTRY.findall(inspect.getdoc(owner) or "")).get(name):
             return " ".join(text.split()) + (" By default, as in [sampling]." if section == "eval_sampling" else "")
     return ""

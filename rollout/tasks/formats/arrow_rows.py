@@ -51,7 +51,7 @@ def batch_rows(batches: Iterable[Any]) -> Rows:
 
 
 def _check_row_groups(metadata: Any) -> None:
-    """The footer tells of huge rows before any is unpacked."""
+    """Refuses oversized rows by the footer, before any is decompressed."""
     done = 0
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         if group.total_byte_size > rows.MAX_ROW_SIZE * max(1, group.num_rows):
@@ -60,7 +60,7 @@ def _check_row_groups(metadata: Any) -> None:
 
 
 def _named_ranges(schema: Any, row_count: int) -> dict[str, range]:
-    """pandas keeps an index of evenly spaced numbers only in the footer, also one that was a column such as id."""
+    """Reads pandas' named range indexes, such as a former id column, which it stores only in the footer."""
     ranges = {
         str(index["name"]): range(index["start"], index["stop"], index["step"])
         for index in (schema.pandas_metadata or {}).get("index_columns", [])

@@ -27,7 +27,7 @@ class _Row(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Without the empty cells that a spreadsheet pads a title with."""
+        """The number of cells, without the empty ones that a spreadsheet pads a title with."""
         return max(index for index, cell in enumerate(self.cells, 1) if cell.strip())
 
     def known(self, names: Set[str]) -> int:
@@ -35,11 +35,11 @@ class _Row(NamedTuple):
 
 
 def find_layout(sample: str, separators: str, names: Set[str]) -> Layout | None:
-    """None if the sample is blank. `names` are column names that mark a row as the header."""
+    """Detects the separator and the header, or returns None for a blank sample. `names` mark a row as the header."""
     first_line = 1
     if for_excel := re.match(r'"?sep=(.)"?\n', sample):
         separators, sample, first_line = for_excel[1], sample[for_excel.end() :], 2
-    fits: dict[Layout, tuple[int, bool, int]] = {}
+    scores: dict[Layout, tuple[int, bool, int]] = {}
     for separator in separators:
         if not (rows := _first_rows(sample, separator, first_line)):
             continue
@@ -48,13 +48,13 @@ def find_layout(sample: str, separators: str, names: Set[str]) -> Layout | None:
         later_names = [cell for cell in header.cells[1:] if cell]
         spaced = bool(later_names) and all(cell.startswith(" ") for cell in later_names)
         is_table = header.width > 1 and all(len(row.cells) == len(header.cells) for row in rows[index : index + 3])
-        fits[Layout(separator, spaced, header.line, index > 0)] = (header.known(names), is_table, header.width)
-    if not fits:
+        scores[Layout(separator, spaced, header.line, index > 0)] = (header.known(names), is_table, header.width)
+    if not scores:
         return None
-    best, *tied = [layout for layout, fit in fits.items() if fit == max(fits.values())]
+    best, *tied = [layout for layout, score in scores.items() if score == max(scores.values())]
     if tied:
         require(
-            fits[best][-1] == 1,
+            scores[best][-1] == 1,
             f"line {best.header_line}: the separator may be {best.separator!r} or {tied[0].separator!r}; "
             f"name it in a first line such as sep={best.separator}",
         )
@@ -74,7 +74,7 @@ def _first_rows(sample: str, separator: str, first_line: int) -> list[_Row]:
 
 
 def _header_index(rows: list[_Row], names: Set[str]) -> int:
-    """The first row, unless there are two signs for a later one: a value alone may well read "question"."""
+    """Finds the header: the first row, unless two signs point to a later one, since a value may read "question"."""
 
     def is_wider(index: int) -> bool:
         return all(above.width < rows[index].width for above in rows[:index])

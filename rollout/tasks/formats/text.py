@@ -13,18 +13,18 @@ from rollout.tasks.formats import rows
 
 # Tasks shrink about 5 times, or 50 with a long shared prompt. One repeated character shrinks 1,000 times.
 MAX_EXPANSION = 200
-ALWAYS_UNPACKED_BYTES = 100_000_000
+EXPANSION_CHECK_BYTES = 100_000_000
 
 
 def read_text(path: Path) -> str:
-    """A text file in UTF-8, or in UTF-16 with the byte order mark that Windows tools write."""
+    """Reads a text file in UTF-8, or in UTF-16 with the byte order mark that Windows tools write."""
     with open_text(path) as text:
         return text.read()
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Every kind of line end is read as a newline, inside quoted CSV values too."""
+    """Opens a text file, gzipped or not. Every kind of line end is read as a newline, in quoted CSV values too."""
     if is_gzip(path):
         _check_expansion(path)
     with gzip.open(path) if is_gzip(path) else path.open("rb") as data:
@@ -55,10 +55,10 @@ def _line_at(data: io.BufferedIOBase, offset: int) -> int:
 
 
 def _check_expansion(path: Path) -> None:
-    """A pass of its own: unpacking is quick and keeps nothing, while rows made from it would fill the memory."""
+    """Refuses a gzip bomb, in a separate pass that keeps nothing: its rows would fill the memory."""
     with path.open("rb") as packed, gzip.open(packed) as unpacked:
         while unpacked.read(2**20):
             require(
-                unpacked.tell() <= max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * packed.tell()),
+                unpacked.tell() <= max(EXPANSION_CHECK_BYTES, MAX_EXPANSION * packed.tell()),
                 f"it expands over the limit of {MAX_EXPANSION} times its size; if that is right, unpack it first",
             )
