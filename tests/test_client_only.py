@@ -117,8 +117,7 @@ def test_the_client_works_without_torch_beside_verls_transformers(embedded_url, 
     venv.create(tmp_path / "venv", symlinks=True)
     python = tmp_path / "venv" / "bin" / "python"
     # uv resolves these in seconds, where pip takes over a minute.
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", "tools", "uv"], **options)
-    install = ["tools/bin/uv", "pip", "install", "--quiet", "--python", python, "--reinstall-package", "rollout-client"]
+    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-cache", "--python", python]
     subprocess.run([*install, ROOT / "client", f"transformers=={VERL_TRANSFORMERS}"], **options)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     assert (site / "rollout" / "py.typed").exists() and list(site.glob("rollout_client-*.dist-info/**/LICENSE"))

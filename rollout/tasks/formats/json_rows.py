@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import chain, count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,9 +11,8 @@ from rollout.tasks.formats import rows
 from rollout.tasks.formats.rows import Rows
 from rollout.tasks.formats.text import bounded_lines, open_text
 
-BLOCK_SIZE = 2**20
-_NOT_SPACE = re.compile(r"\S")
-_ROW_END = re.compile(r"\s*(?:,|(?=\]))")
+# Lists that are typed by hand often have one.
+_TRAILING_COMMA = re.compile(r",\s*\]\s*\Z")
 _LIST_OF_TASKS = 'save a list of tasks, or one on each line (in pandas, orient="records")'
 
 
@@ -21,7 +20,7 @@ def read_json_lines(path: Path) -> Rows:
     with open_text(path) as text:
         characters = iter(lambda: text.read(1), "")
         if next(filter(str.strip, characters), "") == "[":
-            yield from _list_items(text)
+            yield from _list_items(_TRAILING_COMMA.sub("]", text.read()))
         else:
             text.seek(0)
             yield from _lines(text)
@@ -71,52 +70,31 @@ def _lines(text: TextIO) -> Rows:
         yield place, value
 
 
-def _list_items(text: TextIO) -> Rows:
-    """Yields the rows after a list's [, decoding each from a window of the text.
+def _list_items(document: str) -> list[tuple[str, Any]]:
+    """Parses a list with json's own array parser, whose callback for each item names the row and checks the limits.
 
-    `json.load` would read past the row limit and name no row. Streaming parsers refuse text that `json` writes,
-    such as NaN or half a surrogate pair.
+    Streaming parsers refuse text that `json` writes, such as NaN.
     """
-    window, position = "", 0
-    for number in count(1):
-        place = f"row {number}"
-        # The window may end inside the row, so an error is final only once it has room for the largest row.
-        for read_size in (min(BLOCK_SIZE, rows.MAX_ROW_SIZE), rows.MAX_ROW_SIZE + 1, None):
-            start = found.start() if (found := _NOT_SPACE.search(window, position)) else len(window)
-            if window.startswith("]", start):
-                rest = chain([window[start + 1 :]], iter(lambda: text.read(BLOCK_SIZE), ""))
-                require(
-                    not any(map(str.strip, rest)),
-                    f"row {number - 1}: more text follows the list's closing ]; {_LIST_OF_TASKS}",
-                )
-                return
-            try:
-                value, position = _decode_row(window, start, place)
-                break
-            except InputError:
-                if read_size is None:
-                    raise
-                window, position = window[start:] + text.read(read_size), 0
+    found: list[tuple[str, Any]] = []
+
+    def read_row(_: str, start: int) -> tuple[None, int]:
+        place = f"row {len(found) + 1}"
+        try:
+            value, end = _DECODER.raw_decode(document, start)
+        except (ValueError, RecursionError) as error:
+            raise _parse_error(error, place, document) from None
+        if end - start > rows.MAX_ROW_SIZE:
+            raise rows.too_large(place)
         rows.check_nesting(value, place)
-        yield place, value
+        found.append((place, value))
+        return None, end
 
-
-def _decode_row(window: str, start: int, place: str) -> tuple[Any, int]:
-    """Decodes the row at `start`, and returns it with the position after its comma."""
     try:
-        value, end = _DECODER.raw_decode(window, start)
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, json.JSONDecodeError):
-            # For an unclosed string, json gives the position of its start.
-            reached = len(window) if error.msg.startswith("Unterminated") else error.pos
-            if reached - start >= rows.MAX_ROW_SIZE:
-                raise rows.too_large(place) from None
-        raise _parse_error(error, place, window) from None
-    if end - start > rows.MAX_ROW_SIZE:
-        raise rows.too_large(place)
-    if not (separator := _ROW_END.match(window, end)):
-        raise InputError(f"{place}: not valid JSON: a comma or the list's closing ] must follow this row")
-    return value, separator.end()
+        _, end = _DECODER.parse_array((document, 0), read_row)  # type: ignore[attr-defined]
+    except json.JSONDecodeError:
+        raise InputError(f"row {len(found)}: not valid JSON: a comma or the list's closing ] must follow it") from None
+    require(not document[end:].strip(), f"row {len(found)}: more text follows the list's closing ]; {_LIST_OF_TASKS}")
+    return found
 
 
 def _parse_error(error: Exception, place: str, text: str) -> InputError:

@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout import RolloutError, read_tasks, rewards
-from rollout.tasks.formats import json_rows
 from rollout.tasks.prompts import find_prompt
 from tests.support.trajectories import completion
 
@@ -135,14 +134,6 @@ def test_only_a_title_is_left_out_and_with_a_warning(tmp_path, caplog, text, tas
     (tmp_path / "t.csv").write_bytes(text.encode())
     assert read_tasks(tmp_path / "t.csv") == tasks
     assert ("line 3 is the header" in caplog.text) == warns
-
-
-def test_a_json_list_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch):
-    tasks = [{"prompt": 'a"]\U0001f600', "n": -1.5e-10, "more": [True, None, {"x": float("-inf")}]}] * 3
-    (tmp_path / "t.json").write_text(json.dumps(tasks, indent=1))
-    for size in range(1, 130):
-        monkeypatch.setattr(json_rows, "BLOCK_SIZE", size)
-        assert read_tasks(tmp_path / "t.json") == tasks
 
 
 @pytest.mark.parametrize("form", ["{}", "[{}]", " [ {} , ] "])

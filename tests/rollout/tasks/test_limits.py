@@ -22,7 +22,8 @@ def small_rows(monkeypatch):
     ("name", "data", "place"),
     [
         ("t.jsonl", b'{"prompt": "a"}\n{"prompt": "' + LONG + NOT_TEXT, "line 2"),
-        ("t.json", b'[{"prompt": "a"}, {"prompt": "' + LONG + NOT_TEXT, "row 2"),
+        # A list is decoded whole, but not parsed past that row.
+        ("t.json", b'[{"prompt": "a"}, {"prompt": "' + LONG + b'"}, not JSON', "row 2"),
         ("t.csv", b"prompt\na\n" + LONG + NOT_TEXT, "line 3"),
         ("t.csv", b'prompt\na\n"' + b"x\n" * 500_000 + NOT_TEXT, "line 3"),
         ("t.parquet", pandas.DataFrame({"prompt": ["a", "x" * 1500, *"b" * 20]}).to_parquet(), "row 2"),
