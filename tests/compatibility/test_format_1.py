@@ -1,6 +1,8 @@
 """`format-1` was written by the first release, and is never written again: users have folders like it.
 
-It is `rollout train config.toml --out run`, on a tiny random model. Only its own path was replaced, by `/FOLDER`.
+`run` is from `rollout train config.toml --out run`, on a tiny random model. `generated` is from the command in
+`generate` below, and `from-python` has the small files of the call in `train_from_python`. Only their own path was
+replaced, by `/FOLDER`.
 """
 
 import json
@@ -9,17 +11,20 @@ from pathlib import Path
 
 import pandas
 import pytest
+from typer.testing import CliRunner
 
 from engine_launcher.conformance.models import Reference
-from rollout import read_run
+from rollout import BlockingClient, InputError, Sampling, read_run, read_tasks, single_turn
+from rollout.runs import folder as folder_module
+from rollout_cli.main import app
 from tests.rollout_cli.test_commands import metrics_of, rollout
-from trainer_bridge import collate
+from trainer_bridge import Schedule, collate, train
 
 
 @pytest.fixture
 def folder(tmp_path):
     copy = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy")
-    for file in (copy / "run" / "config.toml", copy / "run" / "identity.json"):
+    for file in (*copy.glob("*/config.toml"), *copy.glob("*/identity.json")):
         file.write_text(file.read_text().replace("/FOLDER", str(copy)))
     return copy
 
@@ -38,7 +43,7 @@ def test_it_opens_whole(folder):
 
 
 @pytest.mark.faults
-def test_it_goes_on_from_its_own_config(folder):
+def test_it_resumes_from_its_own_config(folder):
     before = metrics_of(folder / "run")
     result = rollout("train", folder / "run" / "config.toml", "--out", folder / "run", "steps=3")
     assert result.returncode == 0, result.stderr
@@ -46,3 +51,71 @@ def test_it_goes_on_from_its_own_config(folder):
     assert kept == before and new["step"] == 3 and new["logprob_gap"] < 1e-3
     assert json.loads((folder / "run/checkpoints/step-000003/progress.json").read_text())["position"]["delivered"] == 6
     assert len(pandas.read_parquet(folder / "run" / "trajectories")) == 15
+
+
+def run_command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def resume_training(folder, url, *changes):
+    return run_command("train", folder / "run" / "config.toml", "--out", folder / "run", *changes)
+
+
+def generate(folder, url, *changes):
+    options = ["--model", folder / "model", "--url", url, "--tasks", folder / "tasks.jsonl", "--limit", 2, "--seed", 3]
+    options += ["--group-size", 2, "--max-tokens", 4, "--temperature", 0.8, "--system", "one"]
+    options += ["--reward", f"{folder}/reward.py:score", "--chat-template", folder / "model" / "chat_template.jinja"]
+    return run_command("generate", "--out", folder / "generated", *options, *changes)
+
+
+def train_from_python(folder, url, group_size=2):
+    with BlockingClient(url, model=folder / "model") as client:
+        train(
+            client,
+            None,
+            single_turn(lambda task, completion: len(completion.text)),
+            read_tasks(folder / "tasks.jsonl"),
+            out=folder / "from-python",
+            schedule=Schedule(steps=1, group_size=group_size, groups_per_step=1),
+            sampling=Sampling(max_tokens=4),
+            eval_tasks={"a": read_tasks(folder / "held-out.jsonl")},
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("run", resume_training), ("generated", generate), ("from-python", train_from_python)]
+)
+def test_every_saved_setting_is_still_compared(folder, embedded_url, monkeypatch, name, start):
+    """A setting under a new name would not be compared, and any change to it would pass."""
+    identities = []
+
+    def stop(self, record, identity):
+        identities.append(identity)
+        raise InputError("compared")
+
+    monkeypatch.setattr(folder_module.RunFolder, "_require_same", stop)
+    with pytest.raises(InputError, match="compared"):
+        start(folder, embedded_url)
+    assert json.loads((folder / name / "identity.json").read_text())["settings"].items() <= identities[0].items()
+
+
+@pytest.mark.parametrize(
+    ("start", "changes", "message"),
+    [
+        (resume_training, ["trainer.learning_rate=0.5"], "trainer.learning_rate was 0.001 and is now 0.5"),
+        (resume_training, ["stream.group_size=3"], "group_size was 2 and is now 3"),
+        (resume_training, ["seed=1"], "seed was 0 and is now 1"),
+        (generate, ["--temperature", 1], "--temperature was 0.8 and is now 1.0"),
+        (train_from_python, [3], "group_size was 2 and is now 3"),
+    ],
+)
+def test_it_refuses_a_changed_setting(folder, embedded_url, start, changes, message):
+    with pytest.raises(InputError, match=f"holds another run: {message}\\. Change"):
+        start(folder, embedded_url, *changes)
+
+
+def test_generate_resumes_it(folder, embedded_url):
+    before = pandas.read_parquet(folder / "generated" / "trajectories")
+    assert generate(folder, embedded_url, "--limit", 3).exit_code == 0
+    after = pandas.read_parquet(folder / "generated" / "trajectories")
+    assert after["group_id"].tolist()[:4] == before["group_id"].tolist() and after["task_id"].tolist()[4:] == [2, 2]

@@ -70,6 +70,8 @@ def test_each_held_out_set_has_its_own_metrics_and_all_their_own_sampling(embedd
     ]
     assert last["tokens_per_second"] > 0 and last["episode_seconds/engine"] > 0
     frame = pandas.read_parquet(tmp_path / "trajectories").fillna({"task_set": "train"})
+    saved_sets = {group[0].task_set for group in read_run(tmp_path, split="eval")}
+    assert saved_sets == set(frame["task_set"]) - {"train"}
     assert frame.groupby("task_set")["temperature"].agg(list).to_dict() == {
         "easy": [0] * 2,
         "hard": [0] * 6,
