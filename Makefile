@@ -3,8 +3,15 @@ VENV ?= .venv
 # Engines get environments of their own, outside the checkout.
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rollout
 BIN = $(VENV)/bin
+# Test processes. Tests mostly wait for other processes to start, one core each.
+JOBS ?= 2
+PYTEST = $(BIN)/pytest -n $(JOBS)
+TRAINERS_PYTEST = $(VENV)/trainers/bin/python -m pytest -n $(JOBS)
+export ROLLOUT_VLLM_PYTHON = $(ENGINES)/vllm/bin/python
+export ROLLOUT_SGLANG_PYTHON = $(ENGINES)/sglang/bin/python
 
 .PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-docs test-browser
+.PHONY: test-slow environments vllm-environment sglang-environment trainers-environment browser-environment
 .PHONY: benchmark-client benchmark-vllm benchmark-trl
 
 install: $(VENV)/.installed
@@ -25,30 +32,42 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
-test-vllm: install
-	PYTHON=$(PYTHON) sh tests/environments/vllm.sh $(ENGINES)/vllm
-	ROLLOUT_VLLM_PYTHON=$(ENGINES)/vllm/bin/python $(BIN)/pytest -m vllm $(ARGS)
+# Each is built once, and `make -j2 environments` builds two at a time.
+environments: install vllm-environment trainers-environment browser-environment
 
-test-sglang: install
-	PYTHON=$(PYTHON) sh tests/environments/sglang.sh $(ENGINES)/sglang
-	ROLLOUT_SGLANG_PYTHON=$(ENGINES)/sglang/bin/python $(BIN)/pytest -m sglang $(ARGS)
+vllm-environment sglang-environment:
+	PYTHON=$(PYTHON) sh tests/environments/$(@:-environment=).sh $(ENGINES)/$(@:-environment=)
 
-test-trainers: install
+trainers-environment: install
 	sh tests/environments/trainers.sh $(BIN)/python $(VENV)/trainers
-	$(VENV)/trainers/bin/python -m pytest -m trainers $(ARGS)
 
-test-docs: install
-	sh tests/environments/trainers.sh $(BIN)/python $(VENV)/trainers
-	$(VENV)/trainers/bin/python -m pytest -m docs $(ARGS)
-
-test-browser: install
+browser-environment: install
 	sh tests/environments/browser.sh $(BIN)/python
+
+# All but the chaos run and SGLang. Marks share a run of pytest where they can, and so its started engines.
+test-slow: environments
+	$(PYTEST) -m 'faults or vllm or browser' $(ARGS)
+	$(TRAINERS_PYTEST) -m 'trainers or docs' $(ARGS)
+
+test-vllm: install vllm-environment
+	$(PYTEST) -m vllm $(ARGS)
+
+test-sglang: install sglang-environment
+	$(BIN)/pytest -m sglang $(ARGS)
+
+test-trainers: trainers-environment
+	$(TRAINERS_PYTEST) -m trainers $(ARGS)
+
+test-docs: trainers-environment
+	$(TRAINERS_PYTEST) -m docs $(ARGS)
+
+test-browser: browser-environment
 	$(BIN)/pytest -m browser tests/rollout_cli/viewer $(ARGS)
 
 test-faults: install
-	$(BIN)/pytest -m faults $(ARGS)
+	$(PYTEST) -m faults $(ARGS)
 
 test-chaos: install
 	$(BIN)/pytest -m chaos -rP --timeout 1800 $(ARGS)
@@ -62,10 +81,8 @@ $(ENGINES)/peers/.installed: | install
 benchmark-client: $(ENGINES)/peers/.installed
 	$(BIN)/python -m benchmarks.client_cost --peers $(ENGINES)/peers $(ARGS)
 
-benchmark-trl: install
-	sh tests/environments/trainers.sh $(BIN)/python $(VENV)/trainers
+benchmark-trl: trainers-environment
 	$(VENV)/trainers/bin/python -m benchmarks.trl_step $(ARGS)
 
-benchmark-vllm: install
-	PYTHON=$(PYTHON) sh tests/environments/vllm.sh $(ENGINES)/vllm
+benchmark-vllm: install vllm-environment
 	$(BIN)/python -m benchmarks.vllm_server_cost --python $(ENGINES)/vllm/bin/python $(ARGS)

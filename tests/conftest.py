@@ -1,6 +1,8 @@
+import os
 import signal
 
 import pytest
+import torch
 
 from engine_launcher.conformance.models import Reference, build_model, build_tokenizer
 from rollout import Client, Limits
@@ -11,6 +13,20 @@ from tests.support.servers import engine_process
 def pytest_configure():
     # A shell's background job ignores SIGINT, and so would every command that a test sends Ctrl-C to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Tests run in several processes, and torch is several times slower when its threads spin on a busy core.
+    torch.set_num_threads(1)
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests that share started engines or a cluster in one process, so that those start once."""
+    for item in items:
+        shared = item._fixtureinfo.name2fixturedefs
+        is_shared = any(shared[name][-1].scope != "function" for name in ("engines", "cluster") if name in shared)
+        if is_shared and not item.get_closest_marker("xdist_group"):
+            kind = item.callspec.params.get("engines", "") if hasattr(item, "callspec") else ""
+            item.add_marker(pytest.mark.xdist_group(f"{item.parent.name}-{kind}"))
 
 
 @pytest.fixture(scope="session")

@@ -17,13 +17,7 @@ import tomli_w
 
 from rollout.errors import InputError, require
 from rollout.records import Group
-from rollout.runs.atomic import PARTIAL
-from rollout.runs.atomic import delete
-from rollout.runs.atomic import discard
-from rollout.runs.atomic import require_lasting
-from rollout.runs.atomic import staged
-from rollout.runs.atomic import without_job_folder
-from rollout.runs.atomic import writing
+from rollout.runs.atomic import PARTIAL, delete, discard, require_lasting, staged, without_job_folder, writing
 
 FORMAT = 1
 METRICS_FILE = "metrics.jsonl"
@@ -110,12 +104,7 @@ class RunFolder:
         return saved_parts(self.path)
 
     def write_part(
-        self,
-        number: int,
-        split: str,
-        step: int,
-        groups: Iterable[Group],
-        reason: str | None = None
+        self, number: int, split: str, step: int, groups: Iterable[Group], reason: str | None = None
     ) -> None:
         """Writes or replaces a part, with groups of one task set.
 

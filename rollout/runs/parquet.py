@@ -1,6 +1,5 @@
 """Trajectories as Parquet, one record per training row."""
 
-from rollout.token_arrays import TOKEN_ARRAYS, arrays_of, as_keywords
 import itertools
 import json
 from collections.abc import Iterable, Sequence
@@ -13,6 +12,7 @@ import pyarrow.parquet as pq
 
 from rollout.errors import InputError
 from rollout.records import Group, Row, Trajectory, VersionSpan
+from rollout.token_arrays import TOKEN_ARRAYS, arrays_of, as_keywords
 
 SCHEMA = pa.schema(
     [

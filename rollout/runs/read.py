@@ -8,17 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollout.episodes.runner import EPISODE_TIMEOUT
-from rollout.episodes.runner import copy_containers
-from rollout.episodes.runner import total_reward
+from rollout.episodes.runner import EPISODE_TIMEOUT, copy_containers, total_reward
 from rollout.errors import require, suggest
 from rollout.records import Completion, Conversation, Group, Trajectory, VersionSpan
 from rollout.rewards.groups import GroupBarrier
 from rollout.rewards.values import Reward
-from rollout.runs.folder import SPLITS
-from rollout.runs.folder import part_number
-from rollout.runs.folder import part_split
-from rollout.runs.folder import saved_parts
+from rollout.runs.folder import SPLITS, part_number, part_split, saved_parts
 
 RESCORED_AT_ONCE = 256
 

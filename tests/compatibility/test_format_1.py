@@ -11,13 +11,11 @@ from pathlib import Path
 
 import pandas
 import pytest
-from typer.testing import CliRunner
 
 from engine_launcher.conformance.models import Reference
 from rollout import BlockingClient, InputError, Sampling, read_run, read_tasks, single_turn
 from rollout.runs import folder as folder_module
-from rollout_cli.main import app
-from tests.rollout_cli.test_commands import metrics_of, rollout
+from tests.support.commands import metrics_of, rollout
 from trainer_bridge import Schedule, collate, train
 
 
@@ -53,23 +51,20 @@ def test_it_resumes_from_its_own_config(folder):
     assert len(pandas.read_parquet(folder / "run" / "trajectories")) == 15
 
 
-def run_command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
 def resume_training(folder, url, *changes):
-    return run_command("train", folder / "run" / "config.toml", "--out", folder / "run", *changes)
+    """Like the next two, it returns the error's message."""
+    return rollout("train", folder / "run" / "config.toml", "--out", folder / "run", *changes).stderr
 
 
 def generate(folder, url, *changes):
     options = ["--model", folder / "model", "--url", url, "--tasks", folder / "tasks.jsonl", "--limit", 2, "--seed", 3]
     options += ["--group-size", 2, "--max-tokens", 4, "--temperature", 0.8, "--system", "one"]
     options += ["--reward", f"{folder}/reward.py:score", "--chat-template", folder / "model" / "chat_template.jinja"]
-    return run_command("generate", "--out", folder / "generated", *options, *changes)
+    return rollout("generate", "--out", folder / "generated", *options, *changes).stderr
 
 
 def train_from_python(folder, url, group_size=2):
-    with BlockingClient(url, model=folder / "model") as client:
+    with BlockingClient(url, model=folder / "model") as client, pytest.raises(InputError) as refusal:
         train(
             client,
             None,
@@ -80,6 +75,7 @@ def train_from_python(folder, url, group_size=2):
             sampling=Sampling(max_tokens=4),
             eval_tasks={"a": read_tasks(folder / "held-out.jsonl")},
         )
+    return str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +90,7 @@ def test_every_saved_setting_is_still_compared(folder, embedded_url, monkeypatch
         raise InputError("compared")
 
     monkeypatch.setattr(folder_module.RunFolder, "_require_same", stop)
-    with pytest.raises(InputError, match="compared"):
-        start(folder, embedded_url)
+    assert "compared" in start(folder, embedded_url)
     assert json.loads((folder / name / "identity.json").read_text())["settings"].items() <= identities[0].items()
 
 
@@ -110,12 +105,11 @@ def test_every_saved_setting_is_still_compared(folder, embedded_url, monkeypatch
     ],
 )
 def test_it_refuses_a_changed_setting(folder, embedded_url, start, changes, message):
-    with pytest.raises(InputError, match=f"holds another run: {message}\\. Change"):
-        start(folder, embedded_url, *changes)
+    assert f"holds another run: {message}. Change" in start(folder, embedded_url, *changes)
 
 
 def test_generate_resumes_it(folder, embedded_url):
     before = pandas.read_parquet(folder / "generated" / "trajectories")
-    assert generate(folder, embedded_url, "--limit", 3).exit_code == 0
+    assert generate(folder, embedded_url, "--limit", 3) == ""
     after = pandas.read_parquet(folder / "generated" / "trajectories")
     assert after["group_id"].tolist()[:4] == before["group_id"].tolist() and after["task_id"].tolist()[4:] == [2, 2]

@@ -14,9 +14,14 @@ WITH_EXAMPLES = [page for page in PAGES if has_examples(page) and page.name != "
 
 @pytest.mark.docs
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
-def test_a_pages_examples_run_and_no_episode_fails(page, tiny_model, tmp_path):
+def test_a_pages_examples_run_and_no_episode_fails(page, tiny_model, tmp_path, request):
     model = MODEL if os.environ.get("ROLLOUT_DOCS_AS_WRITTEN") else tiny_model
-    with engine_process(model, tmp_path / "engine.log") if URL in page.read_text() else nullcontext(URL) as url:
+    server = nullcontext(URL)
+    if URL in page.read_text():
+        server = engine_process(model, tmp_path / "engine.log")
+        if model == tiny_model:
+            server = nullcontext(request.getfixturevalue("embedded_url"))
+    with server as url:
         print(follow(page, tmp_path, model, url))
     for metrics in tmp_path.glob("runs/*/metrics.jsonl"):
         assert '"failed": 0' in metrics.read_text().splitlines()[-1]

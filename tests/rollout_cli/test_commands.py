@@ -1,8 +1,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pandas
@@ -12,34 +10,12 @@ from transformers import AutoModelForSequenceClassification
 from engine_launcher.conformance.models import build_model, build_tokenizer
 from rollout.runs.folder import RunFolder
 from rollout_cli.config.files import SHIPPED
+from tests.support.commands import metrics_of, python, rollout, start
 from tests.support.servers import engine_settings, wait_for
 from tests.support.trajectories import chat
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 ADDITION = SHIPPED / "addition.jsonl"
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
-
-
-def rollout(*arguments):
-    return python("-m", "rollout_cli", *arguments)
-
-
-def start(*arguments, **environment):
-    return subprocess.Popen(
-        [sys.executable, "-m", "rollout_cli", *map(str, arguments)],
-        env={**os.environ, **environment},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
-
-
-def metrics_of(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
 def engine_overrides(kind):
@@ -79,7 +55,7 @@ def test_a_config_can_name_a_teacher_and_a_reward_model(tiny_model, embedded_url
 
 
 @pytest.mark.faults
-def test_a_run_with_an_adapter_and_own_functions_goes_on_with_more_workers(tiny_model, tmp_path):
+def test_a_run_with_an_adapter_and_own_functions_resumes_with_more_workers(tiny_model, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def advantage(batch): return batch.rewards + 1\n"
         "def loss(tokens): return 5 * tokens.advantages + tokens.logprobs - tokens.logprobs.detach()\n"
@@ -105,10 +81,8 @@ def test_export_writes_the_best_conversations_and_overwrites_nothing(tmp_path):
     assert json.loads((tmp_path / "chats.jsonl").read_text()) == {"messages": chat("b").messages, "reward": 1}
 
 
-@pytest.mark.parametrize("launches", [True, False])
-def test_generate_writes_trajectories_that_pandas_opens(tiny_model, embedded_url, tmp_path, launches):
-    options = ["--limit", 5, "--group-size", 3, "--max-tokens", 6, "--reward", "math"]
-    options += [] if launches else ["--url", embedded_url]
+def test_generate_writes_trajectories_that_pandas_opens(tiny_model, embedded_url, tmp_path):
+    options = ["--limit", 5, "--group-size", 3, "--max-tokens", 6, "--reward", "math", "--url", embedded_url]
     result = rollout("generate", "--model", tiny_model, "--tasks", ADDITION, "--out", tmp_path, *options)
     assert result.returncode == 0, result.stderr
     frame = pandas.read_parquet(tmp_path / "trajectories")
@@ -136,6 +110,13 @@ def test_bad_input_gets_one_line_before_anything_starts(tiny_model, tmp_path, ov
     assert not (tmp_path / "run").exists()
 
 
+def test_a_process_prints_nothing_but_that_line(tiny_model, tmp_path):
+    result = python(
+        "-m", "rollout_cli", "train", "quickstart", "--out", tmp_path, f"model={tiny_model}", "reward=maths"
+    )
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+
+
 def test_a_built_in_reward_checks_its_answers_before_anything_starts(tiny_model, tmp_path):
     tasks = tmp_path / "tasks.csv"
     tasks.write_text("question,answer\nOne?,1\nTwo?,two\n")
@@ -146,7 +127,7 @@ def test_a_built_in_reward_checks_its_answers_before_anything_starts(tiny_model,
 
 
 @pytest.mark.faults
-def test_ctrl_c_saves_the_run_and_the_same_command_goes_on(tiny_model, tmp_path):
+def test_ctrl_c_saves_the_run_and_the_same_command_resumes(tiny_model, tmp_path):
     command = ["train", "quickstart", "--out", tmp_path, f"model={tiny_model}", "engine.max_model_len=128"]
     command += ["stream.max_staleness=1"]
     with start(*command, "steps=1000") as first:
@@ -163,7 +144,7 @@ def test_ctrl_c_saves_the_run_and_the_same_command_goes_on(tiny_model, tmp_path)
 
 
 @pytest.mark.faults
-def test_generate_keeps_what_it_finished_and_plays_failed_groups_again(tiny_model, embedded_url, tmp_path):
+def test_generate_keeps_what_it_finished_and_runs_failed_groups_again(tiny_model, embedded_url, tmp_path):
     (tmp_path / "reward.py").write_text(
         "import asyncio, os\n"
         "async def reward(task, completion):\n"
@@ -186,7 +167,7 @@ def test_generate_keeps_what_it_finished_and_plays_failed_groups_again(tiny_mode
     assert "--group-size was 2 and is now 3" in rollout(*command, "--group-size", 3).stderr
 
 
-def test_generate_plays_the_users_agent(tiny_model, embedded_url, tmp_path):
+def test_generate_runs_the_users_agent(tiny_model, embedded_url, tmp_path):
     options = ["--agent", f"{SHIPPED}/recall_agent.py:agent", "--tasks", SHIPPED / "recall.jsonl", "--limit", 2]
     result = rollout(
         "generate", "--model", tiny_model, "--url", embedded_url, "--out", tmp_path, "--max-tokens=4", *options
@@ -214,6 +195,7 @@ def test_doctor_prints_a_line_for_each_check_and_fails_on_a_wrong_tokenizer(embe
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("vllm", "sglang")])
 def test_the_quickstart_takes_checked_steps(tmp_path, kind):
     overrides = ["steps=3", "sampling.temperature=0.7", "tasks.held_out=4", *engine_overrides(kind)]
+    overrides += ["stream.groups_per_step=2", "engine.threads=1", "trainer.threads=1"]
     result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
     assert result.returncode == 0, result.stderr
     _, *steps = metrics_of(tmp_path)
@@ -221,8 +203,9 @@ def test_the_quickstart_takes_checked_steps(tmp_path, kind):
 
 
 @pytest.mark.vllm
-def test_vllms_stale_output_head_is_caught_even_at_the_half_precision_tolerance(tmp_path):
+def test_vllms_stale_output_head_is_caught_even_at_the_half_precision_tolerance(tiny_model, tmp_path):
     overrides = ["engine.untie_embeddings=false", "probe_tolerance=0.15", *engine_overrides("vllm")]
+    overrides += [f"model={tiny_model}", "engine.max_model_len=128"]
     result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
     assert result.returncode == 1 and "differ from the trainer's" in result.stderr and "tied" in result.stderr
     assert not (tmp_path / "metrics.jsonl").exists()

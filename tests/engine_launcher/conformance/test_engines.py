@@ -1,8 +1,10 @@
 """The shipped suite on every real set-up, with what only our own set-ups promise."""
 
 import asyncio
+import contextlib
 import json
 import re
+from typing import ClassVar
 
 import aiohttp
 import numpy as np
@@ -32,21 +34,35 @@ async def generated_tokens(engines):
     return sum(float(line.split()[-1]) for line in lines if re.match(r"\w+:generation_tokens_total", line))
 
 
+@contextlib.contextmanager
+def launched(kind, model, logs, **settings):
+    spec = EngineSpec(model=model, gpus=0, threads=1, **engine_settings(kind), **settings)
+    with launch(spec, log_dir=logs, api_key=KEY) as engines:
+        yield engines
+    assert KEY not in (logs / "engine-0.log").read_text()
+
+
+@pytest.fixture(scope="module")
+def stock_vllm(tiny_model, tmp_path_factory):
+    with launched("vllm", tiny_model, tmp_path_factory.mktemp("logs"), plugin=False) as engines:
+        yield engines
+
+
 class Launched(EngineConformance):
-    settings = ()
+    @pytest.fixture(scope="class")
+    @classmethod
+    def model(cls, tiny_model):
+        return tiny_model
 
     @pytest.fixture(scope="class")
     @classmethod
     def engines(cls, model, tmp_path_factory):
-        logs = tmp_path_factory.mktemp("logs")
-        spec = EngineSpec(model=model, gpus=0, threads=1, **engine_settings(cls.kind), **dict(cls.settings))
-        with launch(spec, log_dir=logs, api_key=KEY) as engines:
+        with launched(cls.kind, model, tmp_path_factory.mktemp("logs")) as engines:
             yield engines
-        assert KEY not in (logs / "engine-0.log").read_text()
 
     def test_a_url_and_a_key_are_enough_to_get_the_best_route_and_its_text(self, engines):
         url = engines.endpoints()[0].url
-        with BlockingClient(url, api_key=KEY) as client:
+        with BlockingClient(url, api_key=KEY, **self.client_options) as client:
             client.generate("one", Sampling(max_tokens=2))
             assert (client.routes, client.counters.local_decodes) == ({url: self.route}, 0)
         with pytest.raises(RolloutError, match="API key"):
@@ -59,7 +75,7 @@ class Launched(EngineConformance):
         assert [finding for finding in examine_blocking(client) if finding.status != "pass"] == []
 
     async def test_a_busy_engine_shows_progress(self, engines):
-        async with Client(engines) as client, asyncio.timeout(60):
+        async with Client(engines, **self.client_options) as client, asyncio.timeout(60):
             progress = asyncio.create_task(core_of(client).pool.replicas[0].dialect.wait_for_progress())
             while not progress.done():
                 await client.generate([50], Sampling(max_tokens=50, ignore_eos=True))
@@ -68,7 +84,10 @@ class Launched(EngineConformance):
     @pytest.mark.parametrize("keep", [False, True])
     def test_an_old_prefix_serves_new_weights_only_on_request(self, engines, model, next_model, keep):
         prompt, sampling = list(range(50, 200)), Sampling(max_tokens=8, ignore_eos=True)
-        with BlockingClient(engines, keep_prefix_cache=keep) as client, BlockingClient(engines) as restorer:
+        with (
+            BlockingClient(engines, keep_prefix_cache=keep, **self.client_options) as client,
+            BlockingClient(engines) as restorer,
+        ):
             client.generate(prompt, sampling)
             assert client.load_weights(next_model, 1, check=Reference(next_model)).verified
             out = client.generate(prompt, sampling)
@@ -78,7 +97,7 @@ class Launched(EngineConformance):
     def test_the_doctor_names_a_wrong_tokenizer(self, engines, tmp_path):
         build_model(tmp_path)
         build_tokenizer(corpus="Invent a name for a boat and say why").save_pretrained(tmp_path)
-        with BlockingClient(engines, model=tmp_path) as client:
+        with BlockingClient(engines, model=tmp_path, **self.client_options) as client:
             failed = [(check, detail) for check, status, detail in examine_blocking(client) if status == "fail"]
         assert [check for check, _ in failed] == ["tokenizer"] and "not the engine's model" in failed[0][1]
 
@@ -92,7 +111,7 @@ class WithSeedsAndMetrics(Launched):
         assert statuses == dict.fromkeys(statuses, 401)
 
     async def test_an_idle_engine_shows_no_progress(self, engines):
-        async with Client(engines) as client:
+        async with Client(engines, **self.client_options) as client:
             await client.generate([50], Sampling(max_tokens=1))
             await asyncio.sleep(0.2)
             with pytest.raises(TimeoutError):
@@ -106,7 +125,7 @@ class WithSeedsAndMetrics(Launched):
     async def test_a_closed_connection_frees_the_slot(self, engines, flush_tokens, monkeypatch):
         monkeypatch.setattr("rollout.client.replica.Replica._abort_soon", lambda *_: None)
         before, sampling = await generated_tokens(engines), Sampling(max_tokens=CONTEXT - 1, ignore_eos=True)
-        async with Client(engines, flush_tokens=flush_tokens) as client:
+        async with Client(engines, flush_tokens=flush_tokens, **self.client_options) as client:
             calls = [asyncio.create_task(client.generate([50], sampling)) for _ in range(32)]
             while await generated_tokens(engines) < before + 100:
                 await asyncio.sleep(0.002)
@@ -177,13 +196,23 @@ class TestVllmPlugin(Compact):
 
 
 @pytest.mark.vllm
-class TestVllmStock(WithSeedsAndMetrics):
-    kind, route, settings = "vllm", "/inference/v1/generate", (("plugin", False),)
+@pytest.mark.xdist_group("stock_vllm")
+class StockVllm(WithSeedsAndMetrics):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engines(cls, stock_vllm):
+        return stock_vllm
 
 
-@pytest.mark.vllm
-class TestVllmWithoutTokenRoutes(WithSeedsAndMetrics):
-    kind, route, settings = "vllm", "/v1/completions", (("plugin", False), ("args", ("--no-enable-scale-out",)))
+class TestVllmGenerateRoute(StockVllm):
+    route = "/inference/v1/generate"
+
+
+class TestVllmCompletionsRoute(StockVllm):
+    """The test of raw logprobs, in test_train.py, shows that a server without token routes gets this one unasked."""
+
+    route = "/v1/completions"
+    client_options: ClassVar = {"engine": "vllm-completions"}
 
 
 @pytest.mark.sglang

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rollout import Client, RolloutError
+from rollout import BlockingClient, Client, RolloutError
 from tests.support.fake_engine import reply
 
 DIALECT = """
@@ -34,16 +34,14 @@ class Plain(Dialect):
 SUITE = """
 import pytest
 from engine_launcher.conformance import EngineConformance
-from tests.support.servers import engine_process
 
 class TestPlain(EngineConformance):
     client_options = {"engine": "plain"}
 
     @pytest.fixture(scope="class")
     @classmethod
-    def engines(cls, model, tmp_path_factory):
-        with engine_process(model, tmp_path_factory.mktemp("logs") / "log") as url:
-            yield url
+    def engines(cls):
+        return "URL"
 """
 
 
@@ -58,9 +56,11 @@ def package(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_it_passes_the_shipped_suite(package, pytestconfig, monkeypatch):
-    (package / "test_plain.py").write_text(SUITE)
-    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+def test_it_passes_the_shipped_suite(package, embedded_url, tiny_model):
+    (package / "test_plain.py").write_text(SUITE.replace("URL", embedded_url))
+    # The suite's own model is built from the same seed.
+    with BlockingClient(embedded_url, engine="embedded") as client:
+        client.load_weights(tiny_model, 0)
     result = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=package, capture_output=True, text=True)
     assert result.returncode == 0 and "18 passed, 8 skipped" in result.stdout, result.stdout
 

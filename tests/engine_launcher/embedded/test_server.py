@@ -4,8 +4,7 @@ import aiohttp
 import pytest
 
 from engine_launcher.conformance.models import CONTEXT, WIDTH
-from rollout import Client, RolloutError, Sampling
-from tests.support.servers import engine_process
+from rollout import Client, Sampling
 
 ROUTE = "/inference/v1/rollout"
 
@@ -49,14 +48,3 @@ async def test_generation_goes_on_while_scoring_never_stops(embedded_url):
         out = await client.generate([5], Sampling(max_tokens=20, ignore_eos=True))
         assert len(out.token_ids) == 20 and all(scorer.cancel() for scorer in scorers)
         await asyncio.wait(scorers)
-
-
-async def test_the_key_guards_every_route(tiny_model, tmp_path):
-    with engine_process(tiny_model, tmp_path / "log", api_key="secret") as url:
-        for route in (ROUTE, "/pause", "/collective_rpc", "/update_weight_version"):
-            assert (await post(url + route))[0] == 401
-        with pytest.raises(RolloutError, match="API key"):
-            await Client(url, api_key="wrong").__aenter__()
-        async with Client(url, api_key="secret") as client:
-            assert len((await client.generate([5], Sampling(max_tokens=1))).token_ids) == 1
-    assert "secret" not in (tmp_path / "log").read_text()

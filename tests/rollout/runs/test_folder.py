@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout import RolloutError
-from rollout.runs.folder import RunFolder
 from rollout.episodes.summary import Summary
+from rollout.runs.folder import RunFolder
 from rollout.runs.parquet import read_trajectories
 from tests.support.trajectories import episode, row
 

@@ -56,11 +56,16 @@ def gaps(frame, references, shift=0):
     return np.concatenate(found)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_token_matches_the_weights_of_its_version(tiny_model, tmp_path, kind):
+@pytest.fixture(scope="module", params=KINDS)
+def engines(request, tiny_model, tmp_path_factory):
+    spec = EngineSpec(model=tiny_model, gpus=0, threads=1, replicas=2, **engine_settings(request.param))
+    with launch(spec, log_dir=tmp_path_factory.mktemp("logs")) as engines:
+        yield engines
+
+
+def test_every_token_matches_the_weights_of_its_version(engines, tiny_model, tmp_path):
     trainer = RecordingTrainer(tiny_model, tmp_path)
-    spec = EngineSpec(model=tiny_model, gpus=0, threads=1, **engine_settings(kind))
-    with launch(spec, log_dir=tmp_path) as engines, BlockingClient(engines, flush_tokens=32) as client:
+    with BlockingClient(engines, flush_tokens=32) as client:
         history, frame = run(client, trainer, tmp_path / "run", steps=8)
     ages = {
         step - 1 - version for step, own in zip(frame["step"], frame["versions"], strict=True) for version in own[1:]
@@ -72,14 +77,9 @@ def test_every_token_matches_the_weights_of_its_version(tiny_model, tmp_path, ki
     assert any(metrics["ratio_p01"] < 0.9 < 1.1 < metrics["ratio_p99"] for metrics in history[1:])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_killing_or_freezing_one_of_two_engines_costs_no_sample(tiny_model, tmp_path, kind):
+def test_killing_or_freezing_one_of_two_engines_costs_no_sample(engines, tiny_model, tmp_path):
     trainer = RecordingTrainer(tiny_model, tmp_path)
-    spec = EngineSpec(model=tiny_model, gpus=0, threads=1, replicas=2, **engine_settings(kind))
-    with (
-        launch(spec, log_dir=tmp_path) as engines,
-        BlockingClient(engines, flush_tokens=16, limits=Limits(stall_timeout=8, connect_timeout=8)) as client,
-    ):
+    with BlockingClient(engines, flush_tokens=16, limits=Limits(stall_timeout=8, connect_timeout=8)) as client:
 
         def strike(metrics):
             if metrics["step"] in (2, 6):

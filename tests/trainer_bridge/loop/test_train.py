@@ -184,9 +184,11 @@ def test_a_wrong_tokenizer_stops_the_run_before_the_first_step(embedded_url, tmp
 
 @pytest.mark.vllm
 def test_vllm_on_raw_logprobs_is_caught_by_the_doctor_and_by_training(tiny_model, tmp_path):
-    spec = EngineSpec(model=tiny_model, args=("--logprobs-mode", "raw_logprobs"), **engine_settings("vllm"))
+    args = ("--logprobs-mode", "raw_logprobs", "--no-enable-scale-out")
+    spec = EngineSpec(model=tiny_model, args=args, plugin=False, threads=1, **engine_settings("vllm"))
     with launch(spec, log_dir=tmp_path) as engines:
         with BlockingClient(engines) as client:
+            assert list(client.routes.values()) == ["/v1/completions"]
             ((check, _, detail),) = [finding for finding in examine_blocking(client) if finding.status != "pass"]
         assert check == "temperature" and "--logprobs-mode processed_logprobs" in detail
         with pytest.raises(RolloutError, match="leave out temperature"):

@@ -1,0 +1,106 @@
+"""What makes a run the same run. Every other setting may change when it is resumed.
+
+A setting that a saved identity lacks is not compared, so the names here are part of the run folder's format:
+renaming one would silently stop protecting existing runs.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from rollout.model import read_chat_template
+from rollout.records import Task
+from rollout.rewards.load import with_file
+
+# Settings that go by their bare name, at the top or in one of these sections.
+SECTIONS = ("schedule", "stream", "tasks")
+FIXED = (
+    *("model", "seed", "prompt_field", "system", "eval_samples"),
+    *("group_size", "groups_per_step", "max_staleness", "drop_equal_rewards", "max_refills"),
+)
+FUNCTIONS = ("agent", "reward", "advantage", "policy_loss")
+# Sections in which every setting is fixed, but for those listed.
+WHOLE_SECTIONS: dict[str, tuple[str, ...]] = {
+    "sampling": (),
+    "eval_sampling": (),
+    # These set where and how fast the trainer runs, not what it learns.
+    "trainer": (
+        *("model", "seed", "workers", "gpus", "cpus", "threads", "offload", "track_kl", "decay_steps"),
+        *("micro_batch_tokens", "packing", "share_prefixes", "gradient_checkpointing"),
+    ),
+}
+# The settings that `rollout generate` has, which it names by their flags.
+GENERATE_FLAGS = {
+    "model": "--model",
+    "tasks": "--tasks",
+    "agent": "--agent",
+    "reward": "--reward",
+    "prompt_field": "--prompt-field",
+    "system": "--system",
+    "chat template": "--chat-template",
+    "group_size": "--group-size",
+    "sampling.max_tokens": "--max-tokens",
+    "sampling.temperature": "--temperature",
+    "seed": "--seed",
+}
+
+
+def run_identity(
+    kind: Literal["train", "generate"],
+    settings: object,
+    tasks: Iterable[Task],
+    held_out: Mapping[str | None, Iterable[Task]],
+) -> dict[str, Any]:
+    """The part of a run's settings and data that its results depend on.
+
+    `settings` is a struct or a mapping, nested like a config. `held_out` has the evaluation sets by name.
+    """
+    config = msgspec.to_builtins(settings)
+    bare = config | {name: value for section in SECTIONS for name, value in config.get(section, {}).items()}
+    sets = [(f"{name}: " if name else "") + _fingerprint(members) for name, members in held_out.items()]
+    identity = {
+        **{name: bare[name] for name in FIXED if name in bare},
+        "tasks": _fingerprint(tasks),
+        "held-out tasks": "; ".join(sets) or None,
+        **{name: _without_folder(config[name]) for name in FUNCTIONS if name in config},
+    }
+    for section, free in WHOLE_SECTIONS.items():
+        identity |= {f"{section}.{name}": value for name, value in config.get(section, {}).items() if name not in free}
+    if "client" in config:
+        identity["chat template"] = _template_hash(config["client"]["chat_template"])
+    if "teacher" in config:
+        identity["teacher"] = config["teacher"]["model"] or bool(config["teacher"]["url"])
+    if kind == "generate":
+        identity = {flag: identity[name] for name, flag in GENERATE_FLAGS.items()}
+    return {"kind of run": kind, **identity}
+
+
+def _without_folder(function: str | None) -> str | None:
+    """A function's name without its file's folder: the checkout may move, and each Ray job has its own copy."""
+    return function and with_file(function, lambda file: Path(file).name)
+
+
+def _template_hash(template: str | None) -> str | None:
+    return hashlib.sha256(read_chat_template(template).encode()).hexdigest()[:16] if template else None
+
+
+def _fingerprint(tasks: Iterable[Task]) -> str:
+    """A hash of the tasks and their order, wherever they were read from."""
+    digest, count = hashlib.blake2b(digest_size=8), 0
+    for task in tasks:
+        digest.update(json.dumps(dict(task), default=_comparable, skipkeys=True).encode())
+        count += 1
+    return f"{count} tasks, hash {digest.hexdigest()}"
+
+
+def _comparable(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    # The text of most objects has their address, which differs in every process.
+    return type(value).__name__ if " at 0x" in repr(value) else repr(value)
