@@ -33,7 +33,7 @@ async def measure(client: Client) -> dict[tuple[str, int], float]:
             message = await session.chat(messages)
             marks[turn].append(time.process_time())
             # The simulated engine sends no text.
-            histories[turn] = [{**own, "content": own["content"] or MESSAGE} for own in messages]
+            histories[turn] = [{**earlier, "content": earlier["content"] or MESSAGE} for earlier in messages]
             messages += [message, {"role": "user", "content": MESSAGE}]
 
     (group,) = await collect(client, agent, [{}], group_size=CONVERSATIONS, sampling=SAMPLING)

@@ -20,8 +20,8 @@ def final_kl(run: Path) -> np.ndarray:
     end = Reference(max((run / "checkpoints").glob("step-*")))
     divergences = []
     for row in pandas.read_parquet(max((run / "trajectories").glob("*-eval.parquet"))).itertuples():
-        own, starting = (model.distributions(row.token_ids[:-1])[row.loss_mask[1:] == 1] for model in (end, start))
-        divergences.append(float((own.exp() * (own - starting)).sum(1).mean()))
+        trained, starting = (model.distributions(row.token_ids[:-1])[row.loss_mask[1:] == 1] for model in (end, start))
+        divergences.append(float((trained.exp() * (trained - starting)).sum(1).mean()))
     return np.array(divergences)
 
 

@@ -14,7 +14,7 @@ import torch
 from benchmarks.report import print_machine, print_ratio, spread
 from trainer_bridge.ppo.logprobs import chunked_logprobs
 
-POSITIONS, WIDTH, HIDDEN_SIZE = 2048, 151_936, 896
+POSITIONS, VOCAB_SIZE, HIDDEN_SIZE = 2048, 151_936, 896
 
 
 def peak_bytes(device: str) -> int:
@@ -26,9 +26,9 @@ def peak_bytes(device: str) -> int:
 
 def measure(chunked: bool, device: str) -> tuple[float, float, list[float]]:
     torch.manual_seed(0)
-    weight = torch.randn(WIDTH, HIDDEN_SIZE, device=device).mul_(0.05).requires_grad_()
+    weight = torch.randn(VOCAB_SIZE, HIDDEN_SIZE, device=device).mul_(0.05).requires_grad_()
     hidden = torch.randn(POSITIONS, HIDDEN_SIZE, device=device, requires_grad=True)
-    token_ids = torch.randint(WIDTH, (POSITIONS,), device=device)
+    token_ids = torch.randint(VOCAB_SIZE, (POSITIONS,), device=device)
     before, start = peak_bytes(device), time.perf_counter()
     if chunked:
         logprobs = chunked_logprobs(hidden, weight, token_ids, torch.ones(POSITIONS, device=device))
@@ -51,8 +51,8 @@ def main() -> None:
 
     print_machine()
     peaks = {}
-    for name, own in (("unchunked", results[::2]), ("chunked", results[1::2])):
-        peaks[name], seconds, _ = zip(*own, strict=True)
+    for name, runs in (("unchunked", results[::2]), ("chunked", results[1::2])):
+        peaks[name], seconds, _ = zip(*runs, strict=True)
         print(f"{name}: {spread(peaks[name], 0)} MB, {spread(seconds)} s")
     print_ratio("chunked / unchunked memory", peaks["chunked"], peaks["unchunked"], "at most 0.25")
 

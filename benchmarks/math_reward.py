@@ -15,9 +15,9 @@ def main() -> None:
     replies = [completion(text=f"{steps}The answer is {number}.") for steps, _, number in parts]
     off_by_one = [{"answer": int(number.replace(",", "")) + 1} for _, _, number in parts]
     with ThreadPoolExecutor(2) as threads:
-        for name, own, target in (("right", tasks, "at least 99.5%"), ("wrong", off_by_one, "at most 0.5%")):
-            accepted = int(sum(threads.map(rewards.math, own, replies)))
-            print(f"{name} answers: {accepted} of {len(own)} accepted, {accepted / len(own):.2%}; target {target}")
+        for name, cases, target in (("right", tasks, "at least 99.5%"), ("wrong", off_by_one, "at most 0.5%")):
+            accepted = int(sum(threads.map(rewards.math, cases, replies)))
+            print(f"{name} answers: {accepted} of {len(cases)} accepted, {accepted / len(cases):.2%}; target {target}")
 
 
 if __name__ == "__main__":

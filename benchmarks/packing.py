@@ -15,15 +15,17 @@ LAYOUTS = {"padded": {"packing": False}, "packed": {"share_prefixes": False}, "p
 def report_waste():
     print(f"Wasted positions: 32 groups of 8, a budget of {BUDGET}, 20 batches")
     batches = [long_tailed_groups(seed, 32, 8, prompt=100, reply=200) for seed in range(20)]
-    batches = [dict(enumerate(own.rows[0].token_ids[:-1] for group in groups for own in group)) for groups in batches]
+    batches = [
+        dict(enumerate(episode.rows[0].token_ids[:-1] for group in groups for episode in group)) for groups in batches
+    ]
     whole = [1 - _tokens(rows) / len(rows) / max(map(len, rows.values())) for rows in batches]
     print(f"  one padded tensor: {spread(whole, 3)}")
     for workers in (1, 2, 8):
         padded, packed = [], []
         for rows in batches:
             padded.append(1 - _tokens(rows) / positions_spent(split_padded(rows, BUDGET, workers), workers))
-            passes = split_packed(rows, BUDGET, workers, share=True)
-            packed.append(1 - sum(own.size for own in passes) / positions_spent(passes, workers))
+            plans = split_packed(rows, BUDGET, workers, share=True)
+            packed.append(1 - sum(plan.size for plan in plans) / positions_spent(plans, workers))
         print(
             f"  {workers} workers: sorted and padded {spread(padded, 3)}, packed {spread(packed, 3)}; target under 0.05"
         )

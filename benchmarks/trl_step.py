@@ -25,7 +25,7 @@ from trainer_bridge import RayTrainer, train
 WARM_UP_STEPS = 1
 
 
-class TakesTurns(TrainerCallback):
+class StepGate(TrainerCallback):
     """Holds TRL between its steps. `take_step` lets it make one, and returns the seconds."""
 
     def __init__(self):
@@ -49,15 +49,16 @@ class TakesTurns(TrainerCallback):
         return time.perf_counter() - start
 
 
-def new_trl_trainer(config, tasks, out, turns):
+def new_trl_trainer(config, tasks, out, gate):
     score = load_reward(config.reward)
 
     def reward(completions, completion_ids, answer, **_):
         reasons = ["stop" if ids[-1] == trainer.processing_class.eos_token_id else "length" for ids in completion_ids]
         replies = [
-            Completion(None, None, own[0]["content"], why, ()) for own, why in zip(completions, reasons, strict=True)
+            Completion(None, None, reply[0]["content"], why, ())
+            for reply, why in zip(completions, reasons, strict=True)
         ]
-        return [sum(score({"answer": right}, own).values()) for right, own in zip(answer, replies, strict=True)]
+        return [sum(score({"answer": right}, reply).values()) for right, reply in zip(answer, replies, strict=True)]
 
     rows = [{**task, "prompt": task_messages(task, system=config.tasks.system)} for task in tasks]
     arguments = GRPOConfig(
@@ -77,7 +78,7 @@ def new_trl_trainer(config, tasks, out, turns):
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = GRPOTrainer(config.model, reward, arguments, Dataset.from_list(rows), callbacks=[turns])
+    trainer = GRPOTrainer(config.model, reward, arguments, Dataset.from_list(rows), callbacks=[gate])
     return trainer
 
 
@@ -87,14 +88,14 @@ def main():
     # One step more than is timed, because the last one also writes a checkpoint.
     fixed = ["steps=9", "trainer.algorithm=grpo", "trainer.dtype=float32", "trainer.gpus=0", "engine.gpus=0"]
     config = load_config("quickstart", [*fixed, *parser.parse_args().overrides])
-    tasks, turns, ours, theirs = config.task_reader().read(config.tasks.train), TakesTurns(), [], []
+    tasks, gate, ours, theirs = config.task_reader().read(config.tasks.train), StepGate(), [], []
     started = 0.0
 
     def on_step(metrics):
         nonlocal started
         if 0 < metrics["step"] < config.schedule.steps:
             ours.append(time.perf_counter() - started)
-            theirs.append(turns.take_step())
+            theirs.append(gate.take_step())
         started = time.perf_counter()
 
     with (
@@ -104,7 +105,7 @@ def main():
         launch(config.engine, log_dir=out) as engines,
         BlockingClient(engines, model=config.model) as client,
     ):
-        turns.start(trl := new_trl_trainer(config, tasks, Path(out, "trl"), turns))
+        gate.start(trl := new_trl_trainer(config, tasks, Path(out, "trl"), gate))
         options = {"schedule": config.schedule, "sampling": config.sampling, "on_step": on_step}
         history = train(client, trainer, config.agent_config().load_agent(), tasks, out=Path(out, "ours"), **options)
 
@@ -116,8 +117,8 @@ def main():
         print(f"  {phase}: {spread([metrics[f'seconds/{phase}'] for metrics in timed], 1)} s")
     print(f"  positions saved by sharing prefixes: {spread([metrics['positions_shared'] for metrics in timed])}")
     for name, trl_name in (("length", "completions/mean_length"), ("reward", "reward")):
-        own, trls = [metrics[name] for metrics in timed], trl._metrics["train"][trl_name][WARM_UP_STEPS:]
-        print(f"Mean {name}: {statistics.mean(own):.2f} here, {statistics.mean(trls):.2f} in TRL")
+        values, trls = [metrics[name] for metrics in timed], trl._metrics["train"][trl_name][WARM_UP_STEPS:]
+        print(f"Mean {name}: {statistics.mean(values):.2f} here, {statistics.mean(trls):.2f} in TRL")
     print_ratio("Our time over TRL's", ours, theirs, "at most 0.8")
 
 

@@ -51,7 +51,7 @@ class LaunchedFleet:
         """The engines' GPUs on this node, for a trainer that takes turns with them."""
         from engine_launcher.cluster.placement import this_node
 
-        return [gpu for own in self._supervisors if own.node == this_node() for gpu in own.gpu_ids]
+        return [gpu for supervisor in self._supervisors if supervisor.node == this_node() for gpu in supervisor.gpu_ids]
 
     def room_for_weights(self, size: int) -> Path | None:
         return self._staging.shared_memory_for(size)

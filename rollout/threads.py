@@ -13,7 +13,7 @@ T = TypeVar("T")
 # Holds the id of a process that runs a reward.
 WORKER_MARK = "ROLLOUT_REWARD_WORKER"
 
-_own_threads = ThreadPoolExecutor(thread_name_prefix="rollout-work")
+_internal_threads = ThreadPoolExecutor(thread_name_prefix="rollout-work")
 
 
 async def in_daemon_thread(call: Callable[[], T]) -> T:
@@ -36,7 +36,7 @@ async def in_daemon_thread(call: Callable[[], T]) -> T:
 
 async def off_loop(function: Callable[..., T], /, *arguments: Any) -> T:
     """For our own short work. Not in the loop's default threads, which agents may fill while they wait for us."""
-    return await asyncio.get_running_loop().run_in_executor(_own_threads, function, *arguments)
+    return await asyncio.get_running_loop().run_in_executor(_internal_threads, function, *arguments)
 
 
 class UserThreads:

@@ -26,7 +26,7 @@ class Report:
         self.summary.add(group)
         rewards = [episode.reward for episode in group if episode.reward is not None]
         self._outcomes.append((len(rewards), sum(reward >= self._pass_reward for reward in rewards)))
-        self._lengths += [sum(row.sampled_tokens for row in own.rows) for own in group if own.error is None]
+        self._lengths += [sum(row.sampled_tokens for row in episode.rows) for episode in group if episode.error is None]
         self._causes.update(failure_cause(episode.error) for episode in group if episode.error)
 
     def metrics(self) -> dict[str, Any]:

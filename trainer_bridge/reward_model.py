@@ -78,8 +78,8 @@ class RewardModel:
         if self._tokenizer.chat_template:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False)
             return list(self._tokenizer.encode(text, add_special_tokens=False))
-        joint = "" if isinstance(prompt, str) else "\n"
-        return list(self._tokenizer.encode(joint.join(message["content"] for message in messages)))
+        separator = "" if isinstance(prompt, str) else "\n"
+        return list(self._tokenizer.encode(separator.join(message["content"] for message in messages)))
 
     def _work(self) -> None:
         while True:
@@ -100,9 +100,9 @@ class RewardModel:
 
     @torch.no_grad()
     def _score(self, rows: list[list[int]]) -> list[float]:
-        width, device = max(map(len, rows)), self._model.device
-        token_ids = torch.tensor([row + [self._pad_id] * (width - len(row)) for row in rows], device=device)
-        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
+        longest, device = max(map(len, rows)), self._model.device
+        token_ids = torch.tensor([row + [self._pad_id] * (longest - len(row)) for row in rows], device=device)
+        mask = torch.tensor([[1] * len(row) + [0] * (longest - len(row)) for row in rows], device=device)
         logits = self._model(input_ids=token_ids, attention_mask=mask).logits.float()
         return list((logits[:, 0] if self._label is None else logits.softmax(-1)[:, self._label]).tolist())
 

@@ -10,7 +10,7 @@ import msgspec
 import ray
 
 from engine_launcher.kinds import command_for
-from engine_launcher.kinds.base import Replica
+from engine_launcher.kinds.base import ReplicaConfig
 from engine_launcher.processes.janitor import scratch_folder
 from engine_launcher.processes.server import ServerProcess, start_server
 from rollout.errors import LaunchError
@@ -22,21 +22,21 @@ class EngineActor:
     def __init__(self) -> None:
         self._server: ServerProcess | None = None
         self._cleanup = contextlib.ExitStack()
-        self._own_log: Path | None = None
+        self._scratch_log: Path | None = None
         self._log_read = 0
 
-    def whereabouts(self) -> tuple[str, str, list[str]]:
+    def location(self) -> tuple[str, str, list[str]]:
         """Its node's id and address, and its GPUs. Their names are opaque: they may have gaps, or be UUIDs."""
         context = ray.get_runtime_context()
         return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids().get("GPU", [])
 
-    def start(self, replica: Replica, log: Path | None, port: int | None) -> int:
+    def start(self, replica: ReplicaConfig, log: Path | None, port: int | None) -> int:
         """Starts the engine and returns its port once it is ready. Without a `log`, `read_log` hands it over."""
         if log is None:
-            log = self._own_log = self._cleanup.enter_context(scratch_folder()) / f"engine-{replica.number}.log"
+            log = self._scratch_log = self._cleanup.enter_context(scratch_folder()) / f"engine-{replica.number}.log"
         spec = msgspec.structs.replace(replica.spec, python=replica.spec.python or sys.executable)
         replica = replica._replace(spec=spec, environment=replica.environment or dict(os.environ))
-        _, _, devices = self.whereabouts()
+        _, _, devices = self.location()
         environment = {
             **replica.environment,
             "CUDA_VISIBLE_DEVICES": ",".join(devices),
@@ -53,9 +53,9 @@ class EngineActor:
 
     def read_log(self) -> bytes:
         """What is new in the log."""
-        if not (self._own_log and self._own_log.exists()):
+        if not (self._scratch_log and self._scratch_log.exists()):
             return b""
-        with self._own_log.open("rb") as log:
+        with self._scratch_log.open("rb") as log:
             log.seek(self._log_read)
             new = log.read(LOG_CHUNK_BYTES)
         self._log_read += len(new)

@@ -32,11 +32,11 @@ def ray_cluster(*, cpus: int | None = None, gpus: int | None = None) -> Iterator
     _open_blocks += 1
     try:
         if not ray.is_initialized():
-            own_handler = signal.getsignal(signal.SIGTERM)
+            previous_handler = signal.getsignal(signal.SIGTERM)
             _shutdown.enter_context(_joined_cluster() if _cluster_is_running() else _local_cluster(cpus, gpus))
             # Ray's raises SystemExit, which would pass for the failure of whichever episode it met.
-            if callable(own_handler) and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, own_handler)
+            if callable(previous_handler) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, previous_handler)
         yield
     finally:
         _open_blocks -= 1

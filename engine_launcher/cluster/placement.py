@@ -37,22 +37,22 @@ def reserve(spec: EngineSpec) -> Iterator[Any]:
     """A placement group with one bundle for each replica."""
     bundle = {"CPU": spec.cpus, **({"GPU": spec.gpus} if spec.gpus else {})}
     nodes = node_resources()
-    if _room(bundle, nodes.values()) < spec.replicas:
-        raise _too_small(spec)
+    if _capacity(bundle, nodes.values()) < spec.replicas:
+        raise _insufficient_resources(spec)
     group = None
     # Here, engines keep to loopback, and weights need not travel.
-    if len(nodes) == 1 or _room(bundle, [nodes[this_node()]]) >= spec.replicas:
-        group = _placed([bundle] * spec.replicas, {"ray.io/node-id": this_node()}, SECONDS_FOR_THIS_NODE)
-    group = group or _placed([bundle] * spec.replicas, {}, PLACEMENT_SECONDS)
+    if len(nodes) == 1 or _capacity(bundle, [nodes[this_node()]]) >= spec.replicas:
+        group = _try_placement([bundle] * spec.replicas, {"ray.io/node-id": this_node()}, SECONDS_FOR_THIS_NODE)
+    group = group or _try_placement([bundle] * spec.replicas, {}, PLACEMENT_SECONDS)
     if group is None:
-        raise _too_small(spec)
+        raise _insufficient_resources(spec)
     try:
         yield group
     finally:
         remove_placement_group(group)
 
 
-def _placed(bundles: list[dict[str, float]], labels: dict[str, str], seconds: float) -> Any:
+def _try_placement(bundles: list[dict[str, float]], labels: dict[str, str], seconds: float) -> Any:
     group = placement_group(bundles, "PACK", bundle_label_selector=[labels] * len(bundles) if labels else None)
     placed = False
     try:
@@ -63,11 +63,11 @@ def _placed(bundles: list[dict[str, float]], labels: dict[str, str], seconds: fl
     return group if placed else None
 
 
-def _room(bundle: Resources, nodes: Iterable[Resources]) -> int:
+def _capacity(bundle: Resources, nodes: Iterable[Resources]) -> int:
     return sum(min(math.floor(node.get(name, 0) / need + 1e-6) for name, need in bundle.items()) for node in nodes)
 
 
-def _too_small(spec: EngineSpec) -> LaunchError:
+def _insufficient_resources(spec: EngineSpec) -> LaunchError:
     def describe(resources: Resources) -> str:
         return f"{resources.get('CPU', 0):g} CPUs and {resources.get('GPU', 0):g} GPUs"
 

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from engine_launcher.cluster.actor import EngineActor
 from engine_launcher.cluster.placement import PathOn, this_node
 from engine_launcher.kinds import KINDS
-from engine_launcher.kinds.base import HOST, Replica
+from engine_launcher.kinds.base import HOST, ReplicaConfig
 from engine_launcher.processes.watchdog import GRACE_SECONDS
 from engine_launcher.spec import EngineSpec
 from rollout.errors import LaunchError
@@ -60,12 +60,12 @@ class Supervisor:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._number),
             )(EngineActor).remote()
         try:
-            self.node, address, self.gpu_ids = ray.get(actor.whereabouts.remote(), timeout=self._spec.start_timeout)
-            is_here = self.node == this_node()
-            replica = self._replica(weights_on(self.node), is_here, address)
-            if not is_here:
+            self.node, address, self.gpu_ids = ray.get(actor.location.remote(), timeout=self._spec.start_timeout)
+            is_local = self.node == this_node()
+            replica = self._replica_config(weights_on(self.node), is_local, address)
+            if not is_local:
                 threading.Thread(target=self._follow_log, args=[actor], daemon=True).start()
-            port = ray.get(actor.start.remote(replica, self._log if is_here else None, self._port))
+            port = ray.get(actor.start.remote(replica, self._log if is_local else None, self._port))
         except ray.exceptions.RayTaskError as error:
             raise LaunchError(str(error.cause)) from None
         except ray.exceptions.GetTimeoutError:
@@ -90,15 +90,15 @@ class Supervisor:
             self._closed = True
             self._stop()
 
-    def _replica(self, weights: str, is_here: bool, address: str) -> Replica:
+    def _replica_config(self, weights: str, is_local: bool, address: str) -> ReplicaConfig:
         spec, key = self._spec, self._api_key
-        host = HOST if is_here or address == ray.util.get_node_ip_address() else address
-        if not is_here:
+        host = HOST if is_local or address == ray.util.get_node_ip_address() else address
+        if not is_local:
             key = key or secrets.token_hex(32)
             if spec.python == sys.executable:
                 spec = msgspec.structs.replace(spec, python=None)
         admin_key = (key or secrets.token_hex(32)) if KINDS[spec.kind].needs_admin_key else None
-        return Replica(spec, self._number, weights, key, admin_key, self._environment if is_here else {}, host)
+        return ReplicaConfig(spec, self._number, weights, key, admin_key, self._environment if is_local else {}, host)
 
     def _stop(self) -> None:
         actor, self._actor = self._actor, None

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from rollout.records import Logprobs
 
 # Wider than the tokenizer, as in real models.
-WIDTH = 384
+VOCAB_SIZE = 384
 CONTEXT = 256
 END = 2
 CHATML = (
@@ -27,7 +27,7 @@ def build_tokenizer(chat_template: str | None = CHATML, corpus: str = CORPUS) ->
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=WIDTH - 8,
+        vocab_size=VOCAB_SIZE - 8,
         special_tokens=["<|pad|>", "<|im_start|>", "<|im_end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
@@ -42,7 +42,7 @@ def build_model(
     folder: Path, seed: int = 0, model_type: str = "llama", chat_template: str | None = CHATML, **changes: Any
 ) -> str:
     settings = {
-        "vocab_size": WIDTH,
+        "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
         "num_hidden_layers": 2,
         "num_attention_heads": 4,

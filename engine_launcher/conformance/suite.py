@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from engine_launcher.conformance.models import CONTEXT, END, WIDTH, Reference, build_model, build_tokenizer
+from engine_launcher.conformance.models import CONTEXT, END, VOCAB_SIZE, Reference, build_model, build_tokenizer
 from rollout import BlockingClient, Client, Completion, RolloutError, Sampling, Session, Task
 from rollout.blocking import examine_blocking
 from rollout.client.core import AnyClient, core_of
@@ -81,7 +81,7 @@ class EngineConformance:
 
     def test_the_end_token_stays_in_the_ids_and_out_of_the_text(self, client: BlockingClient, model: str) -> None:
         reference = Reference(model)
-        prompts = [list(pair) for pair in itertools.product(range(40, 100), range(3, WIDTH, 3))]
+        prompts = [list(pair) for pair in itertools.product(range(40, 100), range(3, VOCAB_SIZE, 3))]
         prompt = next(prompt for prompt in prompts if reference.distributions(prompt)[-1].argmax() == END)
         out = client.generate(prompt, Sampling(max_tokens=4, temperature=0))
         assert (out.token_ids.tolist(), out.text, out.finish_reason) == ([END], "", "stop")
@@ -110,7 +110,7 @@ class EngineConformance:
     def _find_stop_inside_a_token(self, client: BlockingClient) -> tuple[list[int], list[int], str]:
         """A prompt, its greedy ids, and a string that starts in the last but one and ends inside the last."""
         tokenizer = build_tokenizer()
-        for prompt in ([first, *PROMPT] for first in range(3, WIDTH)):
+        for prompt in ([first, *PROMPT] for first in range(3, VOCAB_SIZE)):
             ids = client.generate(prompt, Sampling(max_tokens=16, temperature=0)).token_ids.tolist()
             for end in range(5, len(ids)):
                 before, last = tokenizer.decode(ids[:end], skip_special_tokens=True), tokenizer.decode(ids[end])
@@ -193,8 +193,8 @@ class EngineConformance:
     def test_scores_match_transformers(self, client: BlockingClient, model: str, start: int, top_k: int) -> None:
         if not core_of(client).can_score:
             pytest.skip("the dialect does not score")
-        ids, reference = np.random.default_rng(0).integers(WIDTH - 40, size=200).tolist(), Reference(model)
-        ids[160:162] = 0, WIDTH - 1
+        ids, reference = np.random.default_rng(0).integers(VOCAB_SIZE - 40, size=200).tolist(), Reference(model)
+        ids[160:162] = 0, VOCAB_SIZE - 1
         # A cached prefix must not hide positions.
         client.generate(ids, Sampling(max_tokens=1))
         scores = client.score(ids, start=start, top_k=top_k)

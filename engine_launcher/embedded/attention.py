@@ -16,7 +16,7 @@ PromptCache = dict[int, tuple[Tensor, Tensor]]
 CAPACITY_STEP = 128
 
 
-class Attender(Protocol):
+class AttentionBackend(Protocol):
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor: ...
@@ -29,12 +29,12 @@ def cached_attention(
     value: Tensor,
     window: int | None,
     *,
-    attender: Attender,
+    attention_backend: AttentionBackend,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     require_plain_scores(options)
-    return attender.attend(module.layer_idx, query, key, value, scaling, window).transpose(1, 2), None
+    return attention_backend.attend(module.layer_idx, query, key, value, scaling, window).transpose(1, 2), None
 
 
 def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
@@ -43,7 +43,7 @@ def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
-class PromptPass:
+class PrefillAttention:
     """Extends `cache`, which holds a prompt's tokens up to `positions`, by the tokens at `positions`."""
 
     def __init__(self, cache: PromptCache, positions: Tensor) -> None:
@@ -73,7 +73,7 @@ class BatchCache:
     def release(self) -> None:
         self._layers, self._slots, self._capacity = {}, 0, 0
 
-    def fit(self, slots: int, tokens: int) -> None:
+    def reserve(self, slots: int, tokens: int) -> None:
         """Makes room for `slots` requests of `tokens` each, and gives room back if there is far too much."""
         needed = -(-tokens // CAPACITY_STEP) * CAPACITY_STEP
         fits = slots <= self._slots and tokens <= self._capacity
@@ -100,16 +100,16 @@ class BatchCache:
             for tensor in tensors:
                 tensor[target] = tensor[source]
 
-    def step(self, positions: Tensor, longest: int) -> Attender:
+    def decode_attention(self, positions: Tensor, longest: int) -> AttentionBackend:
         """Attention for one new token in each of the first slots, at `positions`."""
-        return _StepPass(self._layers, positions, longest)
+        return _DecodeAttention(self._layers, positions, longest)
 
     def _allocate(self, like: Tensor) -> Tensor:
         heads, _, head_size = like.shape
         return like.new_zeros(self._slots, heads, self._capacity, head_size)
 
 
-class _StepPass:
+class _DecodeAttention:
     def __init__(self, layers: dict[int, list[Tensor]], positions: Tensor, longest: int) -> None:
         self._layers = layers
         self._positions = positions

@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
-from engine_launcher.embedded.job import Piece
+from engine_launcher.embedded.request import OutputDelta
 from rollout.errors import require
 from rollout.sampling import Sampling
 
-OFFER = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "score"]}
+CAPABILITIES = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "score"]}
 MAX_TOP_K = 1024
 
 
@@ -79,24 +79,24 @@ def encode_scores(logprobs: Tensor, top_token_ids: Tensor, top_logprobs: Tensor)
     )
 
 
-def encode_piece(piece: Piece, encoding: str) -> bytes:
+def encode_delta(delta: OutputDelta, encoding: str) -> bytes:
     spans, start = [], 0
-    for label, run in itertools.groupby(piece.labels):
+    for label, run in itertools.groupby(delta.labels):
         end = start + len(list(run))
         spans.append({"version": label, "start": start, "end": end})
         start = end
     choice: dict[str, Any] = {
         "index": 0,
-        "finish_reason": piece.finish_reason,
-        "stop_reason": piece.stop_reason,
-        "text": piece.text,
+        "finish_reason": delta.finish_reason,
+        "stop_reason": delta.stop_reason,
+        "text": delta.text,
         "weight_versions": spans,
     }
     if encoding == "packed":
         choice["packed_logprobs"] = {
-            "token_ids": np.array(piece.token_ids, "<i4").tobytes(),
-            "logprobs": np.array(piece.logprobs, "<f4").tobytes(),
+            "token_ids": np.array(delta.token_ids, "<i4").tobytes(),
+            "logprobs": np.array(delta.logprobs, "<f4").tobytes(),
         }
     else:
-        choice["compact_logprobs"] = list(zip(piece.logprobs, piece.token_ids, strict=True))
+        choice["compact_logprobs"] = list(zip(delta.logprobs, delta.token_ids, strict=True))
     return msgspec.json.encode({"choices": [choice]})

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from engine_launcher.embedded.adapter import Adapter
-from engine_launcher.embedded.attention import Attender, BatchCache, PromptCache, PromptPass, cached_attention
+from engine_launcher.embedded.attention import (
+    AttentionBackend,
+    BatchCache,
+    PrefillAttention,
+    PromptCache,
+    cached_attention,
+)
 from engine_launcher.embedded.cpu_linear import pack_linear_layers
 from rollout.errors import EngineError, require
 from rollout.transformers_models import (
@@ -29,7 +35,7 @@ MAX_CACHED_PROMPTS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class ComputedPrompt:
+class CachedPrompt:
     token_ids: np.ndarray
     cache: PromptCache
     next_logits: Tensor
@@ -47,18 +53,18 @@ class Runner:
         self._loads = 0
         self._cache_tokens = cache_tokens
         # Least recently used first.
-        self._prompts: list[ComputedPrompt] = []
+        self._prompts: list[CachedPrompt] = []
         loaded = self._read(model)
         self._shapes = _shapes(loaded)
         self._install(loaded)
         config = self._model.config.get_text_config()
-        self.width: int = config.vocab_size
+        self.vocab_size: int = config.vocab_size
         self.context_length = steady_rope_length(config) or int(config.max_position_embeddings)
         end_ids = self._model.generation_config.eos_token_id
         self.end_ids = frozenset(end_ids if isinstance(end_ids, list) else [end_ids]) - {None}
         # A model that cannot run here should fail now, not at its first request.
-        self.compute_prompt([0, 0])
-        self.forget_prompts()
+        self.prefill([0, 0])
+        self.clear_prefix_cache()
         self.computed_prompt_tokens = 0
 
     def load_weights(self, folder: str) -> None:
@@ -82,7 +88,7 @@ class Runner:
 
     def sleep(self) -> None:
         self.is_asleep = True
-        self.forget_prompts()
+        self.clear_prefix_cache()
         self._move_weights(torch.device("cpu"))
         torch.cuda.empty_cache()
 
@@ -90,10 +96,10 @@ class Runner:
         self._move_weights(self.device)
         self.is_asleep = False
 
-    def forget_prompts(self) -> None:
+    def clear_prefix_cache(self) -> None:
         self._prompts.clear()
 
-    def compute_prompt(self, token_ids: Sequence[int]) -> ComputedPrompt:
+    def prefill(self, token_ids: Sequence[int]) -> CachedPrompt:
         """Computes only what follows the longest prefix that a cached prompt shares."""
         ids = np.asarray(token_ids)
         shared, nearest = max(
@@ -113,10 +119,10 @@ class Runner:
         for start in range(shared, len(ids), PROMPT_CHUNK_TOKENS):
             chunk = torch.tensor(token_ids[start : start + PROMPT_CHUNK_TOKENS], device=self.device)
             positions = torch.arange(start, start + len(chunk), device=self.device)
-            logits = self._forward(chunk[None], positions[None], PromptPass(cache, positions))
+            logits = self._forward(chunk[None], positions[None], PrefillAttention(cache, positions))
         self.computed_prompt_tokens += len(ids) - shared
-        computed = ComputedPrompt(ids, cache, logits[0, 0])
-        self._remember(computed)
+        computed = CachedPrompt(ids, cache, logits[0, 0])
+        self._cache_prompt(computed)
         return computed
 
     def score(self, token_ids: Sequence[int], top_k: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -132,18 +138,24 @@ class Runner:
     def _score_chunk(
         self, ids: Tensor, positions: Tensor, cache: PromptCache, top_k: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self._forward(ids[positions][None], positions[None], PromptPass(cache, positions), len(positions))
+        logits = self._forward(
+            ids[positions][None], positions[None], PrefillAttention(cache, positions), len(positions)
+        )
         distributions = logits[0].float().log_softmax(-1)
         best = distributions.topk(top_k)
         return distributions.gather(1, ids[positions + 1, None])[:, 0].cpu(), best.indices.cpu(), best.values.cpu()
 
-    def step(self, token_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
+    def decode(self, token_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
         """The next logits of each running request, given its newest token and that token's position."""
         tokens, places = torch.tensor([token_ids, positions], device=self.device)
-        return self._forward(tokens[:, None], places[:, None], self.batch.step(places, max(positions) + 1))[:, 0]
+        return self._forward(tokens[:, None], places[:, None], self.batch.decode_attention(places, max(positions) + 1))[
+            :, 0
+        ]
 
     @torch.no_grad()
-    def _forward(self, token_ids: Tensor, positions: Tensor, attender: Attender, keep: int = 1) -> Tensor:
+    def _forward(
+        self, token_ids: Tensor, positions: Tensor, attention_backend: AttentionBackend, keep: int = 1
+    ) -> Tensor:
         """The logits of the last `keep` positions."""
         if self.is_asleep:
             raise EngineError("the engine is asleep")
@@ -153,7 +165,7 @@ class Runner:
                 position_ids=positions,
                 use_cache=False,
                 logits_to_keep=keep,
-                attender=attender,
+                attention_backend=attention_backend,
             )
         logits: Tensor = output.logits[:, -keep:]
         return logits
@@ -163,7 +175,7 @@ class Runner:
         if self._adapter:
             self._adapter.to(device)
 
-    def _remember(self, prompt: ComputedPrompt) -> None:
+    def _cache_prompt(self, prompt: CachedPrompt) -> None:
         self._prompts.append(prompt)
         while len(self._prompts) > 1 and (
             len(self._prompts) > MAX_CACHED_PROMPTS

@@ -41,14 +41,14 @@ def _truncate(logits: Tensor, sampling: Sampling) -> None:
 def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     # First a block, then a token in it. One pass over the whole vocabulary would have so many boundaries
     # that rounding, which does depend on the batch, would often change a seeded draw.
-    rows, width = probabilities.shape
-    if width % BLOCK:
-        probabilities = torch.nn.functional.pad(probabilities, (0, -width % BLOCK))
+    rows, vocab_size = probabilities.shape
+    if vocab_size % BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, -vocab_size % BLOCK))
     blocks = probabilities.view(rows, -1, BLOCK)
     block = _invert(blocks.sum(-1), uniforms[:, 0])
     offset = _invert(blocks[torch.arange(rows, device=block.device), block], uniforms[:, 1])
     # Only a row of NaN can point past the end, and its logprob then says so.
-    return (block * BLOCK + offset).clamp(max=width - 1)
+    return (block * BLOCK + offset).clamp(max=vocab_size - 1)
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from engine_launcher.embedded.job import Job
+from engine_launcher.embedded.request import RequestState
 from engine_launcher.embedded.runner import Runner
 from engine_launcher.embedded.sampler import sample
 from rollout.errors import EngineError
@@ -34,9 +34,9 @@ class Scheduler:
         self.generated_tokens = 0
         self._max_batch = max_batch
         self._max_batch_tokens = max_batch_tokens
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[RequestState] = deque()
         # A job's index here is its slot in the runner's batch cache.
-        self._running: list[Job] = []
+        self._running: list[RequestState] = []
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
 
     def call(self, function: Callable[[], T]) -> Future[T]:
@@ -66,17 +66,17 @@ class Scheduler:
     def load(self) -> int:
         return len(self._running) + len(self._waiting)
 
-    def submit(self, job: Job) -> None:
-        self._waiting.append(job)
+    def submit(self, request: RequestState) -> None:
+        self._waiting.append(request)
 
-    def abort(self, jobs: Collection[Job]) -> None:
-        for job in jobs:
-            job.abort()
-        self._waiting = deque(job for job in self._waiting if not job.finished)
+    def abort(self, requests: Collection[RequestState]) -> None:
+        for request in requests:
+            request.abort()
+        self._waiting = deque(request for request in self._waiting if not request.finished)
         self._drop_finished()
 
     def abort_by_id(self, request_ids: Collection[str]) -> None:
-        self.abort([job for job in [*self._running, *self._waiting] if job.request_id in request_ids])
+        self.abort([request for request in [*self._running, *self._waiting] if request.request_id in request_ids])
 
     def pause(self, mode: str) -> None:
         """Running jobs are aborted, finished ("wait"), or computed anew after the pause ("keep")."""
@@ -103,55 +103,61 @@ class Scheduler:
 
     def reset_prefix_cache(self) -> bool:
         if not self._running:
-            self.runner.forget_prompts()
+            self.runner.clear_prefix_cache()
         return not self._running
 
     def step(self) -> None:
         """Gives every running job one token, and the first one to each job that there is room for."""
         joining = self._admit()
-        jobs = [*self._running, *joining]
+        requests = [*self._running, *joining]
         try:
             logits = self._next_logits(joining)
-            tokens, logprobs = sample(logits, [job.sampling for job in jobs], [job.uniforms() for job in jobs])
-            self.generated_tokens += len(jobs)
-            for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
+            tokens, logprobs = sample(
+                logits, [request.sampling for request in requests], [request.uniforms() for request in requests]
+            )
+            self.generated_tokens += len(requests)
+            for request, token, logprob in zip(self._running, tokens, logprobs, strict=True):
                 if math.isfinite(logprob):
-                    job.append(token, logprob, self.label)
+                    request.append(token, logprob, self.label)
                 else:
-                    job.fail(EngineError("the model's logits are not finite: its weights may have diverged"))
+                    request.fail(EngineError("the model's logits are not finite: its weights may have diverged"))
         except Exception as error:
-            log.exception("A step failed, and its %d requests with it", len(jobs))
-            for job in jobs:
-                job.fail(error)
+            log.exception("A step failed, and its %d requests with it", len(requests))
+            for request in requests:
+                request.fail(error)
             self._running = []
         self._drop_finished()
 
-    def _admit(self) -> list[Job]:
-        joining: list[Job] = []
-        longest = max((job.max_length for job in self._running), default=0)
+    def _admit(self) -> list[RequestState]:
+        joining: list[RequestState] = []
+        longest = max((request.max_length for request in self._running), default=0)
         new_tokens = 0
         while self._waiting and not self.paused and new_tokens < PROMPT_TOKENS_PER_STEP:
-            job, count = self._waiting[0], len(self._running) + len(joining) + 1
-            longest = max(longest, job.max_length)
+            request, count = self._waiting[0], len(self._running) + len(joining) + 1
+            longest = max(longest, request.max_length)
             # Every slot is as long as the longest job, and one job is always let in.
             if count > 1 and (count > self._max_batch or count * longest > self._max_batch_tokens):
                 break
-            if not any(job.prompt == other.prompt for other in joining):
-                new_tokens += job.length
+            if not any(request.prompt == other.prompt for other in joining):
+                new_tokens += request.length
             joining.append(self._waiting.popleft())
         return joining
 
-    def _next_logits(self, joining: list[Job]) -> Tensor:
+    def _next_logits(self, joining: list[RequestState]) -> Tensor:
         """One row for each running job and then for each joining one, which it adds to the running."""
         runner, running = self.runner, self._running
-        runner.batch.fit(len(running) + len(joining), max(job.length for job in [*running, *joining]))
+        runner.batch.reserve(len(running) + len(joining), max(request.length for request in [*running, *joining]))
         logits = []
         if running:
-            logits.append(runner.step([job.token_ids[-1] for job in running], [job.length - 1 for job in running]))
-        for job in joining:
-            prompt = runner.compute_prompt(job.prompt + job.token_ids)
+            logits.append(
+                runner.decode(
+                    [request.token_ids[-1] for request in running], [request.length - 1 for request in running]
+                )
+            )
+        for request in joining:
+            prompt = runner.prefill(request.prompt + request.token_ids)
             runner.batch.fill(len(running), prompt.cache)
-            running.append(job)
+            running.append(request)
             logits.append(prompt.next_logits[None])
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 

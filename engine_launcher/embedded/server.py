@@ -14,8 +14,8 @@ import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from engine_launcher.embedded.job import Job, Piece
-from engine_launcher.embedded.protocol import OFFER, GenerateRequest, ScoreRequest, encode_piece, encode_scores
+from engine_launcher.embedded.protocol import CAPABILITIES, GenerateRequest, ScoreRequest, encode_delta, encode_scores
+from engine_launcher.embedded.request import OutputDelta, RequestState
 from engine_launcher.embedded.scheduler import Scheduler
 from rollout.errors import InputError, require
 
@@ -76,7 +76,7 @@ class Server:
                 web.get("/is_paused", _reporting(lambda: {"is_paused": scheduler.paused})),
                 web.get("/is_sleeping", _reporting(lambda: {"is_sleeping": scheduler.runner.is_asleep})),
                 web.get("/weight_info", _reporting(lambda: {"weight_version": scheduler.label})),
-                web.get("/inference/v1/rollout", _reporting(lambda: OFFER)),
+                web.get("/inference/v1/rollout", _reporting(lambda: CAPABILITIES)),
                 web.post("/inference/v1/rollout", self._generate),
                 web.post("/inference/v1/abort_requests", self._abort),
                 web.post("/inference/v1/rollout/score", self._score),
@@ -96,34 +96,34 @@ class Server:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = await _read(request, GenerateRequest)
-        pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        deltas: asyncio.Queue[OutputDelta | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        job = self._new_job(body, lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece))
-        self._scheduler.call(lambda: self._scheduler.submit(job))
+        state = self._new_request(body, lambda delta: loop.call_soon_threadsafe(deltas.put_nowait, delta))
+        self._scheduler.call(lambda: self._scheduler.submit(state))
         try:
-            piece = await pieces.get()
-            if isinstance(piece, Exception):
-                return _error(500, f"{type(piece).__name__}: {piece}")
+            delta = await deltas.get()
+            if isinstance(delta, Exception):
+                return _error(500, f"{type(delta).__name__}: {delta}")
             if body.flush_tokens is None:
-                return web.Response(body=encode_piece(piece, body.encoding), content_type="application/json")
+                return web.Response(body=encode_delta(delta, body.encoding), content_type="application/json")
             response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
             await response.prepare(request)
-            while not isinstance(piece, Exception):
-                await response.write(encode_piece(piece, body.encoding) + b"\n")
-                if piece.finish_reason:
+            while not isinstance(delta, Exception):
+                await response.write(encode_delta(delta, body.encoding) + b"\n")
+                if delta.finish_reason:
                     return response
-                piece = await pieces.get()
-            await response.write(msgspec.json.encode({"error": {"message": str(piece)}}) + b"\n")
+                delta = await deltas.get()
+            await response.write(msgspec.json.encode({"error": {"message": str(delta)}}) + b"\n")
             return response
         finally:
             # aiohttp cancels this handler when its client disconnects.
-            if not job.finished:
-                self._scheduler.call(lambda: self._scheduler.abort([job]))
+            if not state.finished:
+                self._scheduler.call(lambda: self._scheduler.abort([state]))
 
-    def _new_job(self, body: GenerateRequest, deliver: Callable[[Piece | Exception], object]) -> Job:
+    def _new_request(self, body: GenerateRequest, deliver: Callable[[OutputDelta | Exception], object]) -> RequestState:
         self._require_usable(body.token_ids, new_tokens=1)
         room = self._context_length - len(body.token_ids)
-        return Job(
+        return RequestState(
             REQUEST_ID_PREFIX + body.request_id,
             body.token_ids,
             body.sampling_params.to_sampling(room, self._seeds.getrandbits(63)),
@@ -137,7 +137,7 @@ class Server:
     async def _score(self, request: web.Request) -> web.Response:
         body = await _read(request, ScoreRequest)
         self._require_usable(body.token_ids, new_tokens=0)
-        require(body.top_k <= self._scheduler.runner.width, "top_k is larger than the vocabulary")
+        require(body.top_k <= self._scheduler.runner.vocab_size, "top_k is larger than the vocabulary")
         scoring, chunks = self._scheduler.runner.score(body.token_ids, body.top_k), []
         # A call for each chunk, so that generation, a pause or a disconnect can come between them.
         while chunk := await self._call(lambda: next(scoring, None)):
@@ -156,7 +156,7 @@ class Server:
             len(token_ids) + new_tokens <= self._context_length,
             f"the prompt has {len(token_ids)} tokens, and the maximum model length is {self._context_length}",
         )
-        require(max(token_ids) < self._scheduler.runner.width, f"token id {max(token_ids)} is out of vocabulary")
+        require(max(token_ids) < self._scheduler.runner.vocab_size, f"token id {max(token_ids)} is out of vocabulary")
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return web.Response(

@@ -6,7 +6,7 @@ An engine's flags appear in its module here, and nowhere else. They make its log
 import importlib
 import sys
 
-from engine_launcher.kinds.base import Command, Kind, Replica
+from engine_launcher.kinds.base import Command, Kind, ReplicaConfig
 from engine_launcher.spec import KIND_NAMES
 from rollout.fleet import LOOPBACK_COLLECTIVES
 
@@ -15,7 +15,7 @@ KINDS: dict[str, Kind] = {name: importlib.import_module(f"{__name__}.{name}").KI
 PREFERRED = ("vllm", "embedded")
 
 
-def command_for(replica: Replica, port: int) -> Command:
+def command_for(replica: ReplicaConfig, port: int) -> Command:
     spec = replica.spec
     arguments, environment = KINDS[spec.kind].command(replica, port)
     return Command(

@@ -11,10 +11,10 @@ KEEPALIVE_SECONDS = 75
 # The share of its GPU's memory that an engine takes.
 GPU_MEMORY_SHARE = 0.85
 # One that sleeps leaves room for the trainer's weights, which stay there while it is awake.
-SLEEPER_MEMORY_SHARE = 0.65
+COLOCATED_MEMORY_SHARE = 0.65
 
 
-class Replica(NamedTuple):
+class ReplicaConfig(NamedTuple):
     """One engine process. `spec` has no "auto" or unset value left, and `weights` is what it loads."""
 
     spec: EngineSpec
@@ -32,7 +32,7 @@ class Replica(NamedTuple):
 
     @property
     def gpu_memory_share(self) -> str:
-        share = SLEEPER_MEMORY_SHARE if self.spec.sleeps else GPU_MEMORY_SHARE
+        share = COLOCATED_MEMORY_SHARE if self.spec.sleeps else GPU_MEMORY_SHARE
         return f"{share * min(self.spec.gpus or 0, 1):.3g}"
 
 
@@ -45,7 +45,7 @@ class Kind(NamedTuple):
     # What must be importable in the engine's environment.
     package: str
     # The interpreter's arguments, for a replica and its port.
-    command: Callable[[Replica, int], Command]
+    command: Callable[[ReplicaConfig, int], Command]
     tensor_parallel: bool = True
     loads_adapters: bool = True
     can_sleep: bool = True

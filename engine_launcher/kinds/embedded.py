@@ -1,7 +1,7 @@
-from engine_launcher.kinds.base import Command, Kind, Replica
+from engine_launcher.kinds.base import Command, Kind, ReplicaConfig
 
 
-def command(replica: Replica, port: int) -> Command:
+def command(replica: ReplicaConfig, port: int) -> Command:
     spec = replica.spec
     arguments = ["-m", "engine_launcher.embedded", replica.weights]
     arguments += ["--host", replica.host, "--port", str(port), "--dtype", spec.dtype, "--seed", replica.seed]

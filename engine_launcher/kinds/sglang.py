@@ -2,7 +2,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, Replica
+from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
 
 # SGLang takes keys only as flags. They are added inside its process, where `ps` does not show them.
 RUN_WITH_KEY = (
@@ -12,7 +12,7 @@ RUN_WITH_KEY = (
 CPU_CACHE_TOKENS = 16384
 
 
-def command(replica: Replica, port: int) -> Command:
+def command(replica: ReplicaConfig, port: int) -> Command:
     spec = replica.spec
     arguments = [
         *("-c", RUN_WITH_KEY, "--model-path", replica.weights),

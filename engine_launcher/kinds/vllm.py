@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, Replica
+from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
 from rollout.transformers_models import linear_layer_names, skeleton_of
 
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
@@ -19,7 +19,7 @@ for point in (point for distribution in distributions() for point in distributio
 """
 
 
-def command(replica: Replica, port: int) -> Command:
+def command(replica: ReplicaConfig, port: int) -> Command:
     spec = replica.spec
     arguments = [
         *("-m", "vllm.entrypoints.cli.main", "serve", replica.weights),
@@ -72,7 +72,7 @@ def command(replica: Replica, port: int) -> Command:
     return Command(arguments, environment)
 
 
-def _plugin_names(replica: Replica) -> str:
+def _plugin_names(replica: ReplicaConfig) -> str:
     """VLLM_PLUGINS is an allowlist for every kind of plugin, so it must also name those that loaded without it."""
     if "VLLM_PLUGINS" in replica.environment:
         names = replica.environment["VLLM_PLUGINS"].split(",")

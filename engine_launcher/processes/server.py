@@ -42,7 +42,7 @@ class ServerProcess:
 
     def wait_until_ready(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while not (self._answers() and self._owns_port()):
+        while not (self._is_healthy() and self._owns_port()):
             if report := self.exit_report():
                 raise LaunchError(f"while starting, it {report}")
             if time.monotonic() > deadline:
@@ -75,7 +75,7 @@ class ServerProcess:
         causes = [line for line in earlier if "Error: " in line][-1:]
         return "\n".join([f"The end of {self._log}:", *causes, *(["..."] if earlier else []), *tail])
 
-    def _answers(self) -> bool:
+    def _is_healthy(self) -> bool:
         connection = http.client.HTTPConnection(self._host, self.port, timeout=5)
         try:
             connection.request("GET", "/health")

@@ -22,7 +22,7 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, validate_json_request, with_cancellation
 
 ROUTE = "/inference/v1/rollout"
-OFFER = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush"]}
+CAPABILITIES = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush"]}
 # Enough earlier tokens for a tokenizer to see that a token is not the start of a text.
 CONTEXT_TOKENS = 12
 
@@ -32,7 +32,7 @@ class CompactRequest(GenerateRequest):
     flush_tokens: int | None = Field(default=None, ge=1)
 
 
-class Reply:
+class OutputBuffer:
     """Collects a request's outputs, and renders what has not been sent yet."""
 
     def __init__(self, request: CompactRequest, tokenizer: Any) -> None:
@@ -117,11 +117,11 @@ class Reply:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
-_current_reply: ContextVar[Reply | None] = ContextVar("rollout_reply", default=None)
+_current_buffer: ContextVar[OutputBuffer | None] = ContextVar("rollout_reply", default=None)
 
 
 def _divert_logprobs(processor: Any) -> None:
-    """Sends the logprobs of our requests to their `Reply`, past the objects and the decode that vLLM spends on each.
+    """Sends the logprobs of our requests to their `OutputBuffer`, past the objects and the decode that vLLM spends on each.
 
     This reaches into vLLM. Where a release is built otherwise, logprobs simply arrive with the outputs.
     """
@@ -131,10 +131,10 @@ def _divert_logprobs(processor: Any) -> None:
 
     def add_and_divert(request: Any, *arguments: Any, **options: Any) -> Any:
         result = add_request(request, *arguments, **options)
-        if reply := _current_reply.get():
+        if buffer := _current_buffer.get():
             with suppress(AttributeError, KeyError):
                 logprobs = processor.request_states[request.request_id].logprobs_processor
-                logprobs._update_sample_logprobs = reply.take_logprobs
+                logprobs._update_sample_logprobs = buffer.take_logprobs
         return result
 
     processor.add_request = add_and_divert
@@ -163,20 +163,20 @@ def _take_over_text(request: CompactRequest) -> bool:
 
 
 async def _flushed_lines(
-    reply: Reply, first: Any, results: AsyncGenerator[Any, None], engine: Any, version: str, every: int
+    buffer: OutputBuffer, first: Any, results: AsyncGenerator[Any, None], engine: Any, version: str, every: int
 ) -> AsyncIterator[bytes]:
     """vLLM gives version spans only at the end. So lines go out early only while the version stays the same."""
     result, same_version = first, True
     try:
         while True:
-            reply.add(result.outputs[0])
+            buffer.add(result.outputs[0])
             if result.finished:
-                yield reply.last_line(result.outputs[0])
+                yield buffer.last_line(result.outputs[0])
                 return
-            if reply.unsent >= every and same_version:
+            if buffer.unsent >= every and same_version:
                 same_version = await engine.get_weight_version() == version
                 if same_version:
-                    yield reply.partial_line(version)
+                    yield buffer.partial_line(version)
             result = await anext(results)
     except Exception as error:
         yield msgspec.json.encode({"error": {"message": f"{type(error).__name__}: {error}"}}) + b"\n"
@@ -186,7 +186,7 @@ async def _flushed_lines(
 
 
 async def offer() -> Response:
-    return JSONResponse(OFFER)
+    return JSONResponse(CAPABILITIES)
 
 
 @with_cancellation
@@ -197,7 +197,7 @@ async def generate(request: CompactRequest, raw_request: Request) -> Response:
         return _error(handler.create_error_response(reason))
     parameters = request.sampling_params
     parameters.logprobs, parameters.flat_logprobs = 0, True
-    reply = Reply(request, handler.engine_client.renderer.tokenizer if _take_over_text(request) else None)
+    buffer = OutputBuffer(request, handler.engine_client.renderer.tokenizer if _take_over_text(request) else None)
     if request.flush_tokens:
         request.stream, parameters.stream_interval = True, request.flush_tokens
         version = await handler.engine_client.get_weight_version()
@@ -206,19 +206,19 @@ async def generate(request: CompactRequest, raw_request: Request) -> Response:
     if isinstance(results, ErrorResponse):
         return _error(results)
     # Awaited before the reply starts, so that a request that vLLM refuses gets its status code.
-    marker = _current_reply.set(reply)
+    marker = _current_buffer.set(buffer)
     try:
         first = await anext(results)
     finally:
-        _current_reply.reset(marker)
+        _current_buffer.reset(marker)
     if request.flush_tokens and not first.finished:
-        lines = _flushed_lines(reply, first, results, handler.engine_client, version, request.flush_tokens)
+        lines = _flushed_lines(buffer, first, results, handler.engine_client, version, request.flush_tokens)
         return StreamingResponse(lines, media_type="application/x-ndjson")
     # Run to its end, since closing it early would count as an abort.
     await anext(results, None)
     handler._raise_if_error(first.outputs[0].finish_reason, first.request_id)
-    reply.add(first.outputs[0])
-    return Response(reply.last_line(first.outputs[0]), media_type="application/json")
+    buffer.add(first.outputs[0])
+    return Response(buffer.last_line(first.outputs[0]), media_type="application/json")
 
 
 def _error(error: ErrorResponse) -> Response:

@@ -85,8 +85,8 @@ def _new_ids(model: Model, exchange: Exchange, messages: list[Message], tools: S
     closer, after = _split_closer(model, _text_after_reply(model, messages, count - 1, tools) or "")
     if not (closer or after) or not rest.endswith(after):
         return None
-    shown = _squeezed(rest[: len(rest) - len(after)])
-    if not all(_squeezed(reply.get(part, "")) in shown for part in ("content", "reasoning_content")):
+    shown = _without_whitespace(rest[: len(rest) - len(after)])
+    if not all(_without_whitespace(reply.get(part, "")) in shown for part in ("content", "reasoning_content")):
         return None
     ids = model.encode(closer + after)
     ended_by_itself = (
@@ -116,6 +116,6 @@ def _split_closer(model: Model, text: str) -> tuple[str, str]:
     return text[: start + length], text[start + length :]
 
 
-def _squeezed(text: str) -> str:
+def _without_whitespace(text: str) -> str:
     """Templates trim and indent what they keep."""
     return "".join(text.split())

@@ -19,10 +19,10 @@ def read_messages(messages: Sequence[Any]) -> list[Message]:
 
 def same_message(first: Message, second: Message) -> bool:
     """Whether `second` is `first` as an agent hands it back: maybe trimmed, or with other ids for its calls."""
-    return first == second or (first["role"] == "assistant" and _essence(first) == _essence(second))
+    return first == second or (first["role"] == "assistant" and _comparable(first) == _comparable(second))
 
 
-def _essence(message: Message) -> tuple[Any, ...]:
+def _comparable(message: Message) -> tuple[Any, ...]:
     calls = [call["function"] for call in message.get("tool_calls", ())]
     return message["role"], message["content"].strip(), message.get("reasoning_content", "").strip(), calls
 

@@ -35,7 +35,7 @@ class _SleepState(msgspec.Struct):
     is_sleeping: bool
 
 
-class _Offer(msgspec.Struct):
+class _Capabilities(msgspec.Struct):
     protocol: int
     encodings: list[str] = []
     features: list[str] = []
@@ -196,14 +196,14 @@ class CompactDialect(GenerateDialect):
 
     @classmethod
     async def open(cls, link: Link, preferences: Preferences) -> Self | None:
-        offer = await link.get(cls.route, _Offer)
-        if offer is None or offer.protocol != 1:
+        capabilities = await link.get(cls.route, _Capabilities)
+        if capabilities is None or capabilities.protocol != 1:
             return None
-        encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in offer.encodings]
+        encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in capabilities.encodings]
         dialect = await super(GenerateDialect, cls).open(link, preferences) if encodings else None
         if dialect:
-            dialect.encoding, dialect.features = encodings[0], offer.features
-            dialect.flushes = "flush" in offer.features
+            dialect.encoding, dialect.features = encodings[0], capabilities.features
+            dialect.flushes = "flush" in capabilities.features
         return dialect
 
     def encode(self, request: Request) -> bytes:

@@ -23,8 +23,8 @@ class FailureBudget:
     def __init__(self, share: float, episodes: int | None) -> None:
         check_failed_share(share)
         self._share = share
-        self._least = max(episodes or 0, MIN_WINDOW)
-        self._latest: deque[bool] = deque(maxlen=episodes and self._least)
+        self._min_window = max(episodes or 0, MIN_WINDOW)
+        self._latest: deque[bool] = deque(maxlen=episodes and self._min_window)
         self._failed = 0
         # Each episode's error, or None for a group that is still running.
         self._uncounted: OrderedDict[int, list[str | None] | None] = OrderedDict()
@@ -46,7 +46,7 @@ class FailureBudget:
             del self._uncounted[oldest]
             for error in errors:
                 self._count(error)
-            if self._failed > self._share * max(len(self._latest), self._least):
+            if self._failed > self._share * max(len(self._latest), self._min_window):
                 return self._error()
         return None
 

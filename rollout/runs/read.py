@@ -8,19 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollout.episodes.runner import EPISODE_TIMEOUT
-from rollout.episodes.runner import copy_containers
-from rollout.episodes.runner import total_reward
+from rollout.episodes.runner import EPISODE_TIMEOUT, copy_containers, total_reward
 from rollout.errors import require, suggest
 from rollout.records import Completion, Conversation, Group, Trajectory, VersionSpan
 from rollout.rewards.groups import GroupBarrier
 from rollout.rewards.values import Reward
-from rollout.runs.folder import SPLITS
-from rollout.runs.folder import part_number
-from rollout.runs.folder import part_split
-from rollout.runs.folder import saved_parts
+from rollout.runs.folder import SPLITS, part_number, part_split, saved_parts
 
-RESCORED_AT_ONCE = 256
+RESCORE_CONCURRENCY = 256
 
 
 def read_run(
@@ -55,10 +50,10 @@ async def rescore(groups: Iterable[Group], reward: Reward) -> list[Group]:
     async def work() -> None:
         for index, group in waiting:
             barrier = GroupBarrier(len(group), EPISODE_TIMEOUT)
-            scoring = (_rescored(episode, reward, barrier, place) for place, episode in enumerate(group))
+            scoring = (_rescored(episode, reward, barrier, index) for index, episode in enumerate(group))
             rescored[index] = await asyncio.gather(*scoring)
 
-    await asyncio.gather(*(work() for _ in range(RESCORED_AT_ONCE)))
+    await asyncio.gather(*(work() for _ in range(RESCORE_CONCURRENCY)))
     return rescored
 
 
@@ -89,11 +84,11 @@ def best_chats(groups: Iterable[Group], *, per_task: int = 1, min_reward: float 
     return [chat for chats in best.values() for chat in chats]
 
 
-async def _rescored(episode: Trajectory, reward: Reward, barrier: GroupBarrier, place: int) -> Trajectory:
+async def _rescored(episode: Trajectory, reward: Reward, barrier: GroupBarrier, index: int) -> Trajectory:
     try:
         if episode.error or not episode.rows:
             return episode
-        score = await barrier.call(reward, copy_containers(episode.task), _last_turn(episode), place)
+        score = await barrier.call(reward, copy_containers(episode.task), _last_turn(episode), index)
         total, parts = total_reward(score, episode.rows)
         return replace(episode, reward=total, reward_parts=parts)
     except Exception:

@@ -44,7 +44,7 @@ def charts(history: list[Metrics], patterns: dict[str, str]) -> list[dict[str, A
     keys = dict.fromkeys(itertools.chain.from_iterable(history))
     found = []
     for title, pattern in patterns.items():
-        matches = sorted(filter(None, (re.fullmatch(pattern, key) for key in keys)), key=_place)
+        matches = sorted(filter(None, (re.fullmatch(pattern, key) for key in keys)), key=_series_order)
         series = [{"name": match[match.lastindex or 0], "points": _points(history, match.string)} for match in matches]
         if series:
             found.append({"title": title, "series": series})
@@ -55,7 +55,7 @@ def _points(history: list[Metrics], key: str) -> list[tuple[float, float]]:
     return [(metrics["step"], metrics[key]) for metrics in history if key in metrics]
 
 
-def _place(match: re.Match[str]) -> tuple[int, int]:
+def _series_order(match: re.Match[str]) -> tuple[int, int]:
     """Series come in the pattern's order, and phases in the order in which they happen."""
     name = match.string.partition("/")[2]
     return match.lastindex or 0, PHASES.index(name) if name in PHASES else len(PHASES)

@@ -24,8 +24,8 @@ def describe_group(records: list[Record], passing: Container[int] | None, text: 
         # As text, because JavaScript would round a long integer.
         "task_fields": [(name, _as_text(value)) for name, value in fields.items()],
         "episodes": [
-            {**_episode(list(own), text), "passes": passing is None or sample in passing}
-            for sample, own in itertools.groupby(records, lambda record: record.get("sample"))
+            {**_episode(list(rows), text), "passes": passing is None or sample in passing}
+            for sample, rows in itertools.groupby(records, lambda record: record.get("sample"))
         ],
     }
 

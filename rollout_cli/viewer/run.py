@@ -11,8 +11,8 @@ import msgspec
 
 from rollout.errors import require
 from rollout.runs.folder import part_number, part_split, saved_parts
-from rollout_cli.viewer.census import Census, stamp
 from rollout_cli.viewer.charts import CURVES, TIMES, charts, read_history
+from rollout_cli.viewer.counts import RunCounter, stamp
 from rollout_cli.viewer.groups import COLUMNS, describe_group
 from rollout_cli.viewer.parts import UNREADABLE, Record, open_part
 from rollout_cli.viewer.search import Filters, matching_groups
@@ -23,7 +23,7 @@ PAGE_ROWS = 32
 PAGE_TOKENS = 100_000
 
 
-class Place(msgspec.Struct, frozen=True):
+class Cursor(msgspec.Struct, frozen=True):
     """Where a page starts. Unlike a page number, it stays put while the run adds parts."""
 
     part: str | None = None
@@ -38,7 +38,7 @@ class Run:
             f"{folder} is not a run folder: give the --out of `rollout train` or `rollout generate`",
         )
         self.folder = folder.resolve()
-        self.census = Census()
+        self.counter = RunCounter()
         self._metrics = self.folder / "metrics.jsonl"
         self._token_text: TokenText | None = None
 
@@ -77,22 +77,22 @@ class Run:
         }
 
     def totals(self, until: Event | None = None) -> dict[str, Any]:
-        return self.census.totals(self.parts(until))
+        return self.counter.totals(self.parts(until))
 
-    def page(self, filters: Filters, start: Place, until: Event | None = None) -> dict[str, Any]:
+    def page(self, filters: Filters, start: Cursor, until: Event | None = None) -> dict[str, Any]:
         groups: list[dict[str, Any]] = []
         text, rows, tokens = self.token_text(), 0, 0
-        for place, records, passing in self._find(filters, start, until):
+        for cursor, records, passing in self._find(filters, start, until):
             if rows >= PAGE_ROWS or tokens >= PAGE_TOKENS:
-                return {"groups": groups, "next": place}
+                return {"groups": groups, "next": cursor}
             groups.append(describe_group(records, passing, text))
             rows += len(records)
             tokens += sum(len(record.get("token_ids") or ()) for record in records)
         return {"groups": groups, "next": None}
 
     def _find(
-        self, filters: Filters, start: Place, until: Event | None
-    ) -> Iterator[tuple[Place, list[Record], set[int]]]:
+        self, filters: Filters, start: Cursor, until: Event | None
+    ) -> Iterator[tuple[Cursor, list[Record], set[int]]]:
         """Opens only as many parts as the caller consumes, so a first page is as quick for any length of run."""
         for path in self.parts(until):
             if (start.part and _order(path) > _order(Path(start.part))) or not _may_hold(path, filters):
@@ -103,7 +103,7 @@ class Run:
                     matches = matching_groups(part, filters)
                     spans = [span for span in matches if span.start >= first_row]
                     for span, records in zip(spans, part.records(spans, COLUMNS), strict=True):
-                        yield Place(path.name, span.start), records, matches[span]
+                        yield Cursor(path.name, span.start), records, matches[span]
             except UNREADABLE:
                 # The totals name it, if it is still there.
                 continue

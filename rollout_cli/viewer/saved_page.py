@@ -14,10 +14,10 @@ from rollout_cli.viewer.page import SIGNATURE, render_page
 from rollout_cli.viewer.parts import UNREADABLE, open_part, run_starts, spans_from
 from rollout_cli.viewer.run import Run
 
-MOST_EPISODES = 4000
-MOST_TOKENS = 500_000
+MAX_EPISODES = 4000
+MAX_TOKENS = 500_000
 # The two above are aimed at through averages. This one always holds.
-MOST_BYTES = 40_000_000
+MAX_BYTES = 40_000_000
 
 
 def save_page(run: Run, target: Path) -> tuple[int, int]:
@@ -30,7 +30,7 @@ def save_page(run: Run, target: Path) -> tuple[int, int]:
         with staged(target) as partial:
             totals, groups, size = run.totals(), [], 0
             for group in map(msgspec.json.encode, _evenly_spaced_groups(run)):
-                if size + len(group) <= MOST_BYTES:
+                if size + len(group) <= MAX_BYTES:
                     groups.append(msgspec.Raw(group))
                     size += len(group)
             saved = {"overview": run.overview(), "totals": totals, "groups": groups}
@@ -41,23 +41,23 @@ def save_page(run: Run, target: Path) -> tuple[int, int]:
 
 
 def _evenly_spaced_groups(run: Run) -> Iterator[dict[str, Any]]:
-    parts = {path: counts for path in run.parts() if (counts := run.census.count(path)) and counts.groups}
+    parts = {path: counts for path in run.parts() if (counts := run.counter.count(path)) and counts.groups}
     if not parts:
         return
     groups, episodes, tokens = np.sum([(part.groups, part.episodes, part.tokens) for part in parts.values()], axis=0)
-    share = min(1, MOST_EPISODES / episodes, MOST_TOKENS / tokens)
+    share = min(1, MAX_EPISODES / episodes, MAX_TOKENS / tokens)
     chosen = set(np.linspace(0, groups - 1, max(1, int(groups * share))).round().astype(int).tolist())
     text, passed = run.token_text(), 0
     for path, counts in parts.items():
-        own = [index for index in range(counts.groups) if passed + index in chosen]
+        indices = [index for index in range(counts.groups) if passed + index in chosen]
         passed += counts.groups
-        if not own:
+        if not indices:
             continue
         try:
             with open_part(path) as part:
                 spans = spans_from(run_starts(part.columns("group_id")["group_id"]), part.rows)
                 # The run may have replaced the part with a shorter one since it was counted.
-                for records in part.records((spans[index] for index in own if index < len(spans)), COLUMNS):
+                for records in part.records((spans[index] for index in indices if index < len(spans)), COLUMNS):
                     yield describe_group(records, None, text)
         except UNREADABLE:
             continue

@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 from rollout.errors import InputError
 from rollout_cli.viewer.page import render_page
-from rollout_cli.viewer.run import Place, Run
+from rollout_cli.viewer.run import Cursor, Run
 from rollout_cli.viewer.search import Filters
 
 ADDRESS = "127.0.0.1"
@@ -79,7 +79,7 @@ def _application(run: Run) -> web.Application:
     async def groups(request: web.Request) -> web.Response:
         query = dict(request.query)
         try:
-            filters, start = msgspec.convert(query, Filters, strict=False), msgspec.convert(query, Place, strict=False)
+            filters, start = msgspec.convert(query, Filters, strict=False), msgspec.convert(query, Cursor, strict=False)
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
         return await _answer(lambda abandoned: run.page(filters, start, abandoned))

@@ -18,12 +18,12 @@ def gae(
     """
     advantages = torch.zeros_like(values)
     # After the last token, the reward stands where the discounted value of the next state would.
-    on_the_way = torch.zeros_like(values) if turn_rewards is None else turn_rewards
-    future_value = rewards.to(values.dtype) - on_the_way.sum(1)
+    token_rewards = torch.zeros_like(values) if turn_rewards is None else turn_rewards
+    future_value = rewards.to(values.dtype) - token_rewards.sum(1)
     future_advantage = torch.zeros_like(future_value)
     for position in reversed(mask.any(0).nonzero()[:, 0].tolist()):
         sampled, value = mask[:, position], values[:, position]
-        advantage = on_the_way[:, position] + future_value - value + future_advantage
+        advantage = token_rewards[:, position] + future_value - value + future_advantage
         advantages[:, position] = advantage.where(sampled, 0)
         future_value = (gamma * value).where(sampled, future_value)
         future_advantage = (gamma * lam * advantage).where(sampled, future_advantage)
@@ -50,7 +50,7 @@ def grpo_unnormalized(rewards: Tensor, group_index: Tensor, episode_index: Tenso
 def leave_one_out(rewards: Tensor, group_index: Tensor, episode_index: Tensor) -> Tensor:
     """For each row, its episode's reward minus the mean of the group's other episodes."""
     return _within_groups(
-        lambda own: _centre(own) * len(own) / max(1, len(own) - 1), rewards, group_index, episode_index
+        lambda group: _centre(group) * len(group) / max(1, len(group) - 1), rewards, group_index, episode_index
     )
 
 

@@ -81,23 +81,27 @@ class Objective:
         weights[rows] = row_weights(batch.loss_mask[rows].sum(1), batch.episode_index[rows], self._spec.average)
         return weights[:, None].expand(batch.loss_mask.shape)
 
-    def terms(self, outputs: Tensor, targets: Targets, part: TokenSelection) -> dict[str, Tensor]:
+    def terms(self, outputs: Tensor, targets: Targets, micro_batch: TokenSelection) -> dict[str, Tensor]:
         """Each token's "loss", and what is reported beside it."""
         spec, batch = self._spec, targets.batch
         logprobs, values = outputs
-        old_logprobs, advantages = part.gather(targets.old_logprobs), part.gather(targets.advantages)
+        old_logprobs, advantages = micro_batch.gather(targets.old_logprobs), micro_batch.gather(targets.advantages)
         terms = {"entropy": -old_logprobs}
         if batch.teacher_logprobs is not None:
-            terms["teacher_kl"] = old_logprobs - part.gather(batch.teacher_logprobs)
+            terms["teacher_kl"] = old_logprobs - micro_batch.gather(batch.teacher_logprobs)
             advantages = advantages - spec.teacher_coef * terms["teacher_kl"]
 
-        unweighted = self._policy_loss(SampledTokens(logprobs, old_logprobs, advantages, part.rows.to(logprobs.device)))
+        unweighted = self._policy_loss(
+            SampledTokens(logprobs, old_logprobs, advantages, micro_batch.rows.to(logprobs.device))
+        )
         require(
             isinstance(unweighted, Tensor) and unweighted.shape == logprobs.shape,
             "policy_loss must return a tensor with one loss for each token: the trainer averages them",
         )
         # The clip stays around the trainer's own old policy, however old the samples are.
-        weights = importance_weights(old_logprobs, part.gather(batch.logprobs), spec.correction, spec.correction_limit)
+        weights = importance_weights(
+            old_logprobs, micro_batch.gather(batch.logprobs), spec.correction, spec.correction_limit
+        )
         change = (logprobs - old_logprobs).expm1()
         loss = weights * unweighted
         terms |= {
@@ -106,11 +110,11 @@ class Objective:
             "clip_fraction": (change < -spec.clip) | (change > (spec.clip_high or spec.clip)),
         }
         if targets.returns is not None:
-            old_values, returns = part.gather(targets.old_values), part.gather(targets.returns)
+            old_values, returns = micro_batch.gather(targets.old_values), micro_batch.gather(targets.returns)
             terms["value_loss"] = clipped_value_loss(values, old_values, returns, spec.value_clip)
             loss = loss + spec.value_coef * terms["value_loss"]
         if targets.reference_logprobs is not None:
-            reference = part.gather(targets.reference_logprobs)
+            reference = micro_batch.gather(targets.reference_logprobs)
             terms["kl"] = kl_estimate(logprobs, reference)
             # Of the policy that sampled, and without the heavy tail of the estimate above.
             terms["sampled_kl"] = old_logprobs - reference

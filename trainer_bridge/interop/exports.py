@@ -18,8 +18,8 @@ def to_verl(
     """For `DataProto.from_single_dict`. The lengths are verl's configured maxima; by default, the batch's."""
     episodes, batch = _single_rows(list(groups), "verl", pad_id)
     starts, ends = batch.loss_mask.int().argmax(1), batch.attention_mask.sum(1)
-    prompt_length = _fitting(prompt_length, int(starts.max()), "prompt")
-    response_length = _fitting(response_length, int((ends - starts).max()), "response")
+    prompt_length = _padded_length(prompt_length, int(starts.max()), "prompt")
+    response_length = _padded_length(response_length, int((ends - starts).max()), "response")
     # Each row is shifted so that its response starts at `prompt_length`.
     sources = torch.arange(-prompt_length, response_length) + starts[:, None]
     attended = (sources >= 0) & (sources < ends[:, None])
@@ -129,6 +129,6 @@ def _single_rows(groups: list[Group], trainer: str, pad_id: int) -> tuple[list[T
     return episodes, collate(groups, pad_id=pad_id)
 
 
-def _fitting(limit: int | None, longest: int, part: str) -> int:
+def _padded_length(limit: int | None, longest: int, part: str) -> int:
     require(limit is None or longest <= limit, f"a {part} has {longest} tokens: raise {part}_length above {limit}")
     return limit or longest

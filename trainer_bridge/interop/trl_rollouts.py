@@ -83,10 +83,10 @@ class TrlRollouts:
         if not isinstance(self._client, BlockingClient):
             raise RolloutError("TrlRollouts needs an open BlockingClient in TRL's main process")
         sampling = _sampling_of(trainer.args)
-        self._follow(self._client, trainer, sampling)
+        self._sync_weights(self._client, trainer, sampling)
         self._calls += 1
         seed = derive_seed(trainer.args.seed, self._version, self._calls)
-        episodes = self._play(self._client, [self._task_of(prompt) for prompt in prompts], sampling, seed)
+        episodes = self._collect(self._client, [self._task_of(prompt) for prompt in prompts], sampling, seed)
         for episode in episodes:
             require_one_row(episode, "TRL")
             require(
@@ -97,7 +97,7 @@ class TrlRollouts:
         names = ("prompt_ids", "completion_ids", "env_mask", "logprobs")
         return {**dict(zip(names, map(list, columns), strict=True)), "episode_reward": [e.reward for e in episodes]}
 
-    def _follow(self, client: BlockingClient, trainer: Any, sampling: Sampling) -> None:
+    def _sync_weights(self, client: BlockingClient, trainer: Any, sampling: Sampling) -> None:
         step, arguments = trainer.state.global_step, trainer.args
         if self._weights is None:
             check_training_sampling(sampling)
@@ -121,7 +121,7 @@ class TrlRollouts:
         require(_key(prompt) in self._tasks, f"none of the tasks has the prompt {prompt!r:.80}: pass the eval rows too")
         return self._tasks[_key(prompt)]
 
-    def _play(self, client: BlockingClient, tasks: list[Task], sampling: Sampling, seed: int) -> list[Trajectory]:
+    def _collect(self, client: BlockingClient, tasks: list[Task], sampling: Sampling, seed: int) -> list[Trajectory]:
         episodes: dict[int, Trajectory] = {}
         missing = list(range(len(tasks)))
         for attempt in range(EPISODE_TRIES):

@@ -31,19 +31,19 @@ def chunked_logprobs(
     """
     slice_logits = slice_logits or (CPU_SLICE_LOGITS if hidden.device.type == "cpu" else GPU_SLICE_LOGITS)
     # A multiple of 64 keeps matrix products on their fast paths.
-    width = max(1, slice_logits // max(1, len(hidden)))
-    width -= width % 64 if width > 64 else 0
+    slice_size = max(1, slice_logits // max(1, len(hidden)))
+    slice_size -= slice_size % 64 if slice_size > 64 else 0
     with torch.autocast(hidden.device.type, enabled=False):
-        logprobs: Tensor = _ChunkedLogprobs.apply(hidden, weight, bias, token_ids, temperatures, softcap, width)
+        logprobs: Tensor = _ChunkedLogprobs.apply(hidden, weight, bias, token_ids, temperatures, softcap, slice_size)
     return logprobs
 
 
 def _slices(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, width: int
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, slice_size: int
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each slice of the vocabulary, with its float32 logits before the temperature."""
-    for start in range(0, len(weight), width):
-        part = slice(start, start + width)
+    for start in range(0, len(weight), slice_size):
+        part = slice(start, start + slice_size)
         part_bias = None if bias is None else bias[part].to(hidden.dtype)
         logits = torch.nn.functional.linear(hidden, weight[part].to(hidden.dtype), part_bias).float()
         yield part, logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
@@ -66,18 +66,18 @@ class _ChunkedLogprobs(torch.autograd.Function):
         token_ids: Tensor,
         temperatures: Tensor,
         softcap: float | None,
-        width: int,
+        slice_size: int,
     ) -> Tensor:
         chosen = hidden.new_full((len(hidden), 1), torch.nan, dtype=torch.float32)
         # In float64, because rounding would add up over many slices.
         normaliser = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float64)
-        for part, logits in _slices(hidden, weight, bias, softcap, width):
+        for part, logits in _slices(hidden, weight, bias, softcap, slice_size):
             logits /= temperatures[:, None]
             columns, inside = _targets(token_ids, part, logits)
             torch.where(inside, logits.gather(1, columns), chosen, out=chosen)
             torch.logaddexp(normaliser, logits.logsumexp(1).double(), out=normaliser)
         ctx.save_for_backward(hidden, weight, bias, token_ids, temperatures, normaliser.float())
-        ctx.softcap, ctx.width = softcap, width
+        ctx.softcap, ctx.slice_size = softcap, slice_size
         return (chosen[:, 0] - normaliser).float()
 
     @staticmethod
@@ -87,7 +87,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for part, logits in _slices(hidden, weight, bias, ctx.softcap, ctx.width):
+        for part, logits in _slices(hidden, weight, bias, ctx.softcap, ctx.slice_size):
             slope = 1 - (logits / ctx.softcap).square_() if ctx.softcap else None
             # The gradient of a logit is (is the token - probability) * upstream / temperature.
             grad = logits.div_(temperatures[:, None]).sub_(normaliser[:, None]).exp_().neg_()

@@ -60,9 +60,9 @@ class Adapter:
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         require((folder / ADAPTER_WEIGHTS).is_file(), f"{folder} holds no adapter: unset lora_rank to train it")
-        saved, own = json.loads((folder / ADAPTER_CONFIG).read_bytes()), self._wrapper.peft_config[NAME]
+        saved, config = json.loads((folder / ADAPTER_CONFIG).read_bytes()), self._wrapper.peft_config[NAME]
         require(
-            (saved["r"], saved["lora_alpha"]) == (own.r, own.lora_alpha),
+            (saved["r"], saved["lora_alpha"]) == (config.r, config.lora_alpha),
             f"{folder} needs lora_rank={saved['r']} and lora_alpha={saved['lora_alpha']}",
         )
         weights = load_file(folder / ADAPTER_WEIGHTS)
@@ -70,7 +70,7 @@ class Adapter:
         return weights
 
     @contextlib.contextmanager
-    def switched_off(self) -> Iterator[None]:
+    def disabled(self) -> Iterator[None]:
         """Leaves the starting model. peft's own switch changes `requires_grad`, which FSDP reads only once."""
         try:
             for layer in self._layers:

@@ -7,7 +7,7 @@ from torch import Tensor
 from trainer_bridge.batch import Batch
 from trainer_bridge.ppo.packing import in_rounds, positions_spent, split_packed, split_padded
 from trainer_bridge.ppo.policy import Policy, Sample
-from trainer_bridge.ppo.worker_group import Team
+from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
 
 # Every worker takes part in every round, because the others need its shard of the weights.
@@ -40,21 +40,24 @@ class MicroBatch:
 class Minibatch:
     """`parts` are this worker's. The rest is about the whole minibatch, and is the same on every worker."""
 
-    def __init__(self, batch: Batch, rows: list[int], spec: TrainerSpec, team: Team, packs: bool) -> None:
+    def __init__(
+        self, batch: Batch, rows: list[int], spec: TrainerSpec, worker_group: WorkerGroup, packs: bool
+    ) -> None:
         self.rows = rows
         samples = {row: _sample(batch, row) for row in rows}
         inputs = {row: sample.token_ids[:-1] for row, sample in samples.items()}
         if packs and rows:
-            passes = split_packed(inputs, spec.micro_batch_tokens, team.size, spec.share_prefixes)
+            plans = split_packed(inputs, spec.micro_batch_tokens, worker_group.size, spec.share_prefixes)
         else:
-            passes = split_padded(inputs, spec.micro_batch_tokens, team.size)
-        rounds = in_rounds(passes, team.size)
-        self.parts = [
-            MicroBatch(batch, {row: samples[row] for row in own[team.rank].rows}, team.device) for own in rounds
+            plans = split_padded(inputs, spec.micro_batch_tokens, worker_group.size)
+        rounds = in_rounds(plans, worker_group.size)
+        self.micro_batches = [
+            MicroBatch(batch, {row: samples[row] for row in in_round[worker_group.rank].rows}, worker_group.device)
+            for in_round in rounds
         ]
         self._tokens = sum(map(len, inputs.values()))
-        self._needed = sum(own.size for own in passes) if packs else self._tokens
-        self._spent = positions_spent(passes, team.size)
+        self._needed = sum(plan.size for plan in plans) if packs else self._tokens
+        self._spent = positions_spent(plans, worker_group.size)
 
     def metrics(self) -> dict[str, float]:
         return {

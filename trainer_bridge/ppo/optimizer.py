@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollout.errors import RolloutError
 from trainer_bridge.ppo.policy import Policy
-from trainer_bridge.ppo.worker_group import Team, shard_like, whole
+from trainer_bridge.ppo.worker_group import WorkerGroup, full_tensor, shard_like
 from trainer_bridge.spec import TrainerSpec
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -28,9 +28,9 @@ def learning_rate_share(step: int, spec: TrainerSpec) -> float:
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, spec: TrainerSpec, team: Team) -> None:
+    def __init__(self, policy: Policy, spec: TrainerSpec, worker_group: WorkerGroup) -> None:
         self._spec = spec
-        self._team = team
+        self._worker_group = worker_group
         self._weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         groups = [
             {"params": [weight for weight in part.parameters() if weight.requires_grad]}
@@ -44,7 +44,7 @@ class Optimizer:
         spec, share = self._spec, learning_rate_share(training_step, self._spec)
         for group, rate in zip(self.adam.param_groups, (spec.learning_rate, spec.value_learning_rate), strict=True):
             group["lr"] = share * rate
-        norm = float(whole(torch.nn.utils.clip_grad_norm_(self._weights.values(), spec.max_grad_norm)))
+        norm = float(full_tensor(torch.nn.utils.clip_grad_norm_(self._weights.values(), spec.max_grad_norm)))
         if math.isfinite(norm):
             self._skips_in_a_row = 0
             self.adam.step()
@@ -63,7 +63,9 @@ class Optimizer:
 
     def gather_state(self) -> dict[str, Tensor] | None:
         states = ((name, self.adam.state.get(weight, {})) for name, weight in self._weights.items())
-        return self._team.gather({f"{name}/{key}": value for name, state in states for key, value in state.items()})
+        return self._worker_group.gather(
+            {f"{name}/{key}": value for name, state in states for key, value in state.items()}
+        )
 
     def load_state(self, file: Path, device: torch.device) -> None:
         states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)

@@ -27,19 +27,19 @@ class PackedAttention:
         self._is_one_row: list[bool] = []
         size = 0
         for path in pack.paths.values():
-            if (own := int(path[-1]) + 1 - size) <= 0:
+            if (new_tokens := int(path[-1]) + 1 - size) <= 0:
                 continue
-            size += own
+            size += new_tokens
             subtree_ends[path] = size
             # Each block copies its prefix's keys. With as many queries, the copies stay in proportion to the pass.
-            if keys and self._query_counts[-1] + own <= max(BLOCK_QUERIES, len(path) - own):
+            if keys and self._query_counts[-1] + new_tokens <= max(BLOCK_QUERIES, len(path) - new_tokens):
                 keys[-1] = np.union1d(keys[-1], path)
-                self._query_counts[-1] += own
+                self._query_counts[-1] += new_tokens
                 self._is_one_row[-1] = False
             else:
                 keys.append(path)
-                self._query_counts.append(own)
-                self._is_one_row.append(own == len(path))
+                self._query_counts.append(new_tokens)
+                self._is_one_row.append(new_tokens == len(path))
         self._key_counts = [len(block) for block in keys]
         self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
         self._positions = torch.from_numpy(pack.positions).to(device)
@@ -57,8 +57,8 @@ class PackedAttention:
 
         queries = query.to(value.dtype).split(self._query_counts, 2)
         outputs = [
-            scaled_dot_product_attention(own, keys, values, mask, is_causal=mask is None, scale=scale)
-            for own, keys, values, mask in zip(
+            scaled_dot_product_attention(block, keys, values, mask, is_causal=mask is None, scale=scale)
+            for block, keys, values, mask in zip(
                 queries, blocks(key), blocks(value), self._block_masks(window, value.dtype), strict=True
             )
         ]

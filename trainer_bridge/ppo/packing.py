@@ -22,7 +22,7 @@ class Pack(NamedTuple):
     paths: dict[int, np.ndarray]
 
 
-class Pass(NamedTuple):
+class MicroBatchPlan(NamedTuple):
     """The rows that go through the model together, and the positions that they take, padding included."""
 
     rows: list[int]
@@ -34,47 +34,51 @@ def pack(rows: Rows, share: bool) -> Pack:
     token_ids, positions, paths = [], [], {}
     path, size = np.empty(0, np.int64), 0
     for row, shared in _by_prefix(rows, share):
-        own = rows[row][shared:]
-        path = paths[row] = np.concatenate([path[:shared], np.arange(size, size + len(own))])
-        token_ids.append(own)
+        suffix = rows[row][shared:]
+        path = paths[row] = np.concatenate([path[:shared], np.arange(size, size + len(suffix))])
+        token_ids.append(suffix)
         positions.append(np.arange(shared, len(path)))
-        size += len(own)
+        size += len(suffix)
     return Pack(np.concatenate(token_ids), np.concatenate(positions), paths)
 
 
-def split_packed(rows: Rows, budget: int, workers: int, share: bool) -> list[Pass]:
+def split_packed(rows: Rows, budget: int, workers: int, share: bool) -> list[MicroBatchPlan]:
     """Passes of even size, and as few as keep each within `budget`. A longer row goes alone."""
     order = _by_prefix(rows, share)
     total = sum(min(len(rows[row]) - shared, budget) for row, shared in order)
     count = workers * math.ceil(total / budget / workers)
-    while not (passes := _deal(_families(rows, order, math.ceil(total / count)), count, budget)):
+    while not (assigned := _balance(_prefix_groups(rows, order, math.ceil(total / count)), count, budget)):
         count += workers * math.ceil(count / workers / 32)
     # Families that meet in a pass may share a prefix too.
-    return [Pass(own, len(pack({row: rows[row] for row in own}, share).token_ids)) for own in passes if own]
+    return [
+        MicroBatchPlan(members, len(pack({row: rows[row] for row in members}, share).token_ids))
+        for members in assigned
+        if members
+    ]
 
 
-def split_padded(rows: Rows, budget: int, workers: int) -> list[Pass]:
+def split_padded(rows: Rows, budget: int, workers: int) -> list[MicroBatchPlan]:
     """Passes of rows of like length, for models that cannot be packed."""
     if workers > 1:
         budget = min(budget, sum(map(len, rows.values())) // workers)
-    passes: list[list[int]] = []
+    assigned: list[list[int]] = []
     for row in sorted(rows, key=lambda row: -len(rows[row])):
-        if passes and (len(passes[-1]) + 1) * len(rows[passes[-1][0]]) <= budget:
-            passes[-1].append(row)
+        if assigned and (len(assigned[-1]) + 1) * len(rows[assigned[-1][0]]) <= budget:
+            assigned[-1].append(row)
         else:
-            passes.append([row])
-    return [Pass(own, len(own) * len(rows[own[0]])) for own in passes]
+            assigned.append([row])
+    return [MicroBatchPlan(members, len(members) * len(rows[members[0]])) for members in assigned]
 
 
-def in_rounds(passes: Sequence[Pass], workers: int) -> list[list[Pass]]:
+def in_rounds(plans: Sequence[MicroBatchPlan], workers: int) -> list[list[MicroBatchPlan]]:
     """One pass for each worker in each round. Workers wait for each other, so like sizes go together."""
-    ordered = sorted(passes, key=lambda own: -own.size) + [Pass([], 0)] * (-len(passes) % workers)
+    ordered = sorted(plans, key=lambda plan: -plan.size) + [MicroBatchPlan([], 0)] * (-len(plans) % workers)
     return [ordered[start : start + workers] for start in range(0, len(ordered), workers)]
 
 
-def positions_spent(passes: Sequence[Pass], workers: int) -> int:
+def positions_spent(plans: Sequence[MicroBatchPlan], workers: int) -> int:
     """A worker that waits for a larger pass spends positions, as padding does."""
-    return sum(workers * own[0].size for own in in_rounds(passes, workers))
+    return sum(workers * in_round[0].size for in_round in in_rounds(plans, workers))
 
 
 def _by_prefix(rows: Rows, share: bool) -> list[tuple[int, int]]:
@@ -88,25 +92,25 @@ def _by_prefix(rows: Rows, share: bool) -> list[tuple[int, int]]:
     return order
 
 
-def _families(rows: Rows, order: Sequence[tuple[int, int]], limit: int) -> list[Pass]:
+def _prefix_groups(rows: Rows, order: Sequence[tuple[int, int]], limit: int) -> list[MicroBatchPlan]:
     """Runs of rows that share prefixes, cut so that they can be dealt evenly."""
-    families: list[Pass] = []
+    groups: list[MicroBatchPlan] = []
     for row, shared in order:
-        if shared and (size := families[-1].size + len(rows[row]) - shared) <= limit:
-            families[-1] = Pass([*families[-1].rows, row], size)
+        if shared and (size := groups[-1].size + len(rows[row]) - shared) <= limit:
+            groups[-1] = MicroBatchPlan([*groups[-1].rows, row], size)
         else:
-            families.append(Pass([row], len(rows[row])))
-    return families
+            groups.append(MicroBatchPlan([row], len(rows[row])))
+    return groups
 
 
-def _deal(families: Sequence[Pass], count: int, budget: int) -> list[list[int]] | None:
+def _balance(groups: Sequence[MicroBatchPlan], count: int, budget: int) -> list[list[int]] | None:
     """The largest first, each to the emptiest of `count` passes. None if they do not fit."""
-    passes: list[list[int]] = [[] for _ in range(count)]
+    assigned: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
-    for family in sorted(families, key=lambda family: -family.size):
+    for group in sorted(groups, key=lambda group: -group.size):
         load, index = loads[0]
-        if load and load + family.size > budget:
+        if load and load + group.size > budget:
             return None
-        passes[index] += family.rows
-        heapq.heapreplace(loads, (load + family.size, index))
-    return passes
+        assigned[index] += group.rows
+        heapq.heapreplace(loads, (load + group.size, index))
+    return assigned

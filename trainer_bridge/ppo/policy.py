@@ -31,7 +31,7 @@ class Sample(NamedTuple):
     temperature: float
 
     @classmethod
-    def whole(cls, token_ids: np.ndarray, temperature: float = 1.0) -> "Sample":
+    def all_sampled(cls, token_ids: np.ndarray, temperature: float = 1.0) -> "Sample":
         return cls(token_ids, np.arange(len(token_ids)) > 0, temperature)
 
 
@@ -71,7 +71,7 @@ class Policy(nn.Module):
         for layer in self.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
-    def require_fit(self, length: int) -> None:
+    def check_length(self, length: int) -> None:
         require(
             length <= (self._rope_length or length),
             f"a row has {length} tokens. Past {self._rope_length}, this model's position encoding depends on the other "
@@ -89,7 +89,9 @@ class Policy(nn.Module):
             return torch.from_numpy(np.concatenate(parts)).to(device)
 
         hidden = states.flatten(0, 1)[joined([paths[row][sample.mask[1:]] for row, sample in samples.items()])]
-        temperatures = joined([np.full(own.mask.sum(), own.temperature, np.float32) for own in samples.values()])
+        temperatures = joined(
+            [np.full(sample.mask.sum(), sample.temperature, np.float32) for sample in samples.values()]
+        )
         head = self.model.get_output_embeddings()
         logprobs = chunked_logprobs(
             hidden.to(dtype),
@@ -120,8 +122,8 @@ class Policy(nn.Module):
         """`forward` bypasses the model's own head and attention, so it is compared with those once."""
         rows = torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9], [9, 8, 7, 6, 5, 4]])
         logits = self.model(input_ids=rows, use_cache=False).logits[:, :-1]
-        own = logits.log_softmax(-1).gather(2, rows[:, 1:, None]).flatten()
-        samples = dict(enumerate(map(Sample.whole, rows.numpy())))
+        expected = logits.log_softmax(-1).gather(2, rows[:, 1:, None]).flatten()
+        samples = dict(enumerate(map(Sample.all_sampled, rows.numpy())))
         name, native = type(self.model).__name__, self.model.config._attn_implementation
         if packing and has_plain_attention(self.model):
             register_attention(ATTENTION, packed_attention)
@@ -129,12 +131,12 @@ class Policy(nn.Module):
             self.packs = True
             # A model that keeps `packed` from its attention raises a TypeError.
             with contextlib.suppress(InputError, TypeError):
-                if torch.allclose(self(samples)[0], own, atol=1e-3):
+                if torch.allclose(self(samples)[0], expected, atol=1e-3):
                     return
             self.model.set_attn_implementation(native)
             self.packs = False
         require(
-            torch.allclose(self(samples)[0], own, atol=1e-3),
+            torch.allclose(self(samples)[0], expected, atol=1e-3),
             f"{name} changes its logits in a way that this trainer does not know: train it with your own Trainer",
         )
         if packing:

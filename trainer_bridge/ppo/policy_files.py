@@ -11,7 +11,7 @@ from torch import Tensor
 from rollout.errors import require
 from trainer_bridge.ppo.lora import Adapter
 from trainer_bridge.ppo.policy import Policy, read_model
-from trainer_bridge.ppo.worker_group import Team, shard_like
+from trainer_bridge.ppo.worker_group import WorkerGroup, shard_like
 
 # In a folder of its own, because engines load every safetensors file that lies beside the model's.
 VALUE_HEAD_FILE = "value_head/weights.safetensors"
@@ -20,14 +20,14 @@ VALUE_HEAD_FILE = "value_head/weights.safetensors"
 class PolicyFiles:
     """With an adapter, the folder holds only that, and names the model that it adapts."""
 
-    def __init__(self, policy: Policy, adapter: Adapter | None, tokenizer: Any, team: Team) -> None:
+    def __init__(self, policy: Policy, adapter: Adapter | None, tokenizer: Any, worker_group: WorkerGroup) -> None:
         self._policy = policy
         self._adapter = adapter
         self._tokenizer = tokenizer
-        self._team = team
+        self._worker_group = worker_group
 
     def save(self, folder: Path) -> None:
-        weights, value_head = self._team.gather(self._weights()), self._team.gather(self._value_head())
+        weights, value_head = self._worker_group.gather(self._weights()), self._worker_group.gather(self._value_head())
         if weights is None or value_head is None:
             return
         if self._adapter:

@@ -35,7 +35,7 @@ class _Code(NamedTuple):
 
 
 class _Worker:
-    def own_gpus(self) -> list[str]:
+    def assigned_gpus(self) -> list[str]:
         import ray
 
         return list(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
@@ -106,8 +106,8 @@ class RayTrainer:
                 strategy = PlacementGroupSchedulingStrategy(group, rank)
                 options = {"num_cpus": spec.cpus, "num_gpus": gpus, "scheduling_strategy": strategy}
                 self._workers.append(ray.remote(**options)(_Worker).remote())
-            own = self._wait([worker.own_gpus.remote() for worker in self._workers]) if gpus else []
-            gpu_ids = self._borrowed or [ids[0] for ids in own]
+            assigned = self._wait([worker.assigned_gpus.remote() for worker in self._workers]) if gpus else []
+            gpu_ids = self._borrowed or [ids[0] for ids in assigned]
             self._starts = [
                 worker.start.remote(spec, rank, gpu_ids, rendezvous, self._code)
                 for rank, worker in enumerate(self._workers)

@@ -23,7 +23,7 @@ from trainer_bridge.ppo.micro_batches import MicroBatch, Minibatch
 from trainer_bridge.ppo.optimizer import Optimizer
 from trainer_bridge.ppo.policy import Policy, Sample, read_model
 from trainer_bridge.ppo.policy_files import VALUE_HEAD_FILE, PolicyFiles
-from trainer_bridge.ppo.worker_group import Team
+from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
 from trainer_bridge.trainer import StepResult
 
@@ -43,56 +43,58 @@ class PPOTrainer:
         transformers.logging.disable_progress_bar()
         self.spec = spec
         on_gpu = torch.cuda.is_available() and spec.gpus != 0
-        self._team = Team(spec.workers, torch.device("cuda" if on_gpu else "cpu"))
+        self._worker_group = WorkerGroup(spec.workers, torch.device("cuda" if on_gpu else "cpu"))
         dtype = getattr(torch, spec.dtype if spec.dtype != "auto" else "bfloat16" if on_gpu else "float32")
-        self._idle_device = torch.device("cpu") if spec.offload else self._team.device
+        self._idle_device = torch.device("cpu") if spec.offload else self._worker_group.device
         self._tracks_kl = bool(spec.kl_coef or spec.track_kl)
         self._reference = None
         # First, and offloaded at once: beside engines that are awake, there is room for only one model.
         if self._tracks_kl and not spec.lora_rank:
             self._reference = Policy(read_model(spec.model), dtype, spec.packing, spec.share_prefixes)
-            self._team.place(self._reference.requires_grad_(False), self._reference.layers, dtype)
+            self._worker_group.place(self._reference.requires_grad_(False), self._reference.layers, dtype)
             if spec.offload:
                 self._reference.to(self._idle_device)
         self.policy = Policy(read_model(spec.model), dtype, spec.packing, spec.share_prefixes)
         self._adapter = Adapter(self.policy.model, spec) if spec.lora_rank else None
         if spec.gradient_checkpointing:
             self.policy.checkpoint_layers()
-        self._team.place(self.policy, self.policy.layers, dtype)
+        self._worker_group.place(self.policy, self.policy.layers, dtype)
         self._objective = Objective(spec, advantage, policy_loss)
-        self._optimizer = Optimizer(self.policy, spec, self._team)
-        self._files = PolicyFiles(self.policy, self._adapter, load_tokenizer(spec.model), self._team)
+        self._optimizer = Optimizer(self.policy, spec, self._worker_group)
+        self._files = PolicyFiles(self.policy, self._adapter, load_tokenizer(spec.model), self._worker_group)
         self._steps = 0
         self._offload()
 
     def step(self, batch: Batch) -> StepResult:
         require(bool((batch.temperatures > 0).all()), "greedy samples cannot be trained on: raise the temperature")
         batch = batch.to("cpu")
-        self.policy.require_fit(int(batch.attention_mask.sum(1).max()))
+        self.policy.check_length(int(batch.attention_mask.sum(1).max()))
         first, *later = (self._minibatch(batch, rows) for rows in self._draw_minibatches(batch))
-        others = self._minibatch(batch, sorted(set(range(len(batch))) - set(first.rows))).parts
+        others = self._minibatch(batch, sorted(set(range(len(batch))) - set(first.rows))).micro_batches
         with self._loaded():
-            reference = self._reference_logprobs(batch, [*first.parts, *others]) if self._tracks_kl else None
+            reference = self._reference_logprobs(batch, [*first.micro_batches, *others]) if self._tracks_kl else None
             # The first minibatch sees the old weights anyway, so its passes also serve as their evaluation.
             if self._objective.needs_values:
                 # But GAE needs every value before the first gradient, and only one pass can wait for that.
-                old = self._evaluate(self.policy, batch, [*first.parts[1:], *others])
-                first.parts[0].scatter(waiting := first.parts[0].run(self.policy), old)
-                self._team.add_up(old)
+                old = self._evaluate(self.policy, batch, [*first.micro_batches[1:], *others])
+                first.micro_batches[0].scatter(first_outputs := first.micro_batches[0].run(self.policy), old)
+                self._worker_group.all_reduce(old)
                 targets = self._objective.targets(batch, old, reference)
-                results = [self._update(first, targets, first_outputs=waiting)]
+                results = [self._update(first, targets, first_outputs=first_outputs)]
             else:
                 old = self._evaluate(self.policy, batch, others)
                 targets = self._objective.targets(batch, old, reference)
                 results = [self._update(first, targets, record_in=old)]
-                self._team.add_up(old)
+                self._worker_group.all_reduce(old)
             results += [self._update(minibatch, targets) for minibatch in later]
         self._steps += 1
-        return StepResult(old[0].clone(), {name: float(np.mean([own[name] for own in results])) for name in results[0]})
+        return StepResult(
+            old[0].clone(), {name: float(np.mean([result[name] for result in results])) for name in results[0]}
+        )
 
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
-        sample = Sample.whole(np.array(token_ids, np.int64), temperature)
+        sample = Sample.all_sampled(np.array(token_ids, np.int64), temperature)
         return list(self.policy({0: sample})[0].tolist())
 
     def save_weights(self, folder: Path) -> None:
@@ -129,24 +131,24 @@ class PPOTrainer:
         for _ in range(self.spec.epochs):
             shuffled = generator.sample(list(groups.values()), len(groups))
             episodes = [rows for group in shuffled for rows in group.values()]
-            for own in np.array_split(np.arange(len(episodes)), min(self.spec.minibatches, len(episodes))):
-                yield [row for episode in own for row in episodes[episode]]
+            for chunk in np.array_split(np.arange(len(episodes)), min(self.spec.minibatches, len(episodes))):
+                yield [row for episode in chunk for row in episodes[episode]]
 
     def _minibatch(self, batch: Batch, rows: list[int]) -> Minibatch:
-        return Minibatch(batch, rows, self.spec, self._team, self.policy.packs)
+        return Minibatch(batch, rows, self.spec, self._worker_group, self.policy.packs)
 
     @torch.no_grad()
-    def _evaluate(self, policy: Policy, batch: Batch, parts: Sequence[MicroBatch]) -> Tensor:
+    def _evaluate(self, policy: Policy, batch: Batch, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """The logprobs and the values of this worker's `parts`, each shaped like the batch."""
         outputs = torch.zeros(2, *batch.token_ids.shape)
-        for part in parts:
-            part.scatter(part.run(policy), outputs)
+        for micro_batch in micro_batches:
+            micro_batch.scatter(micro_batch.run(policy), outputs)
         return outputs
 
-    def _reference_logprobs(self, batch: Batch, parts: Sequence[MicroBatch]) -> Tensor:
-        with self._adapter.switched_off() if self._adapter else nullcontext():
-            logprobs = self._evaluate(self._reference or self.policy, batch, parts)[0]
-        self._team.add_up(logprobs)
+    def _reference_logprobs(self, batch: Batch, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        with self._adapter.disabled() if self._adapter else nullcontext():
+            logprobs = self._evaluate(self._reference or self.policy, batch, micro_batches)[0]
+        self._worker_group.all_reduce(logprobs)
         return logprobs
 
     def _update(
@@ -160,23 +162,31 @@ class PPOTrainer:
         token_weights = self._objective.token_weights(targets.batch, minibatch.rows)
         means: dict[str, float] = defaultdict(float)
         try:
-            for index, part in enumerate(minibatch.parts):
-                outputs = part.run(self.policy) if index or first_outputs is None else first_outputs
+            for index, micro_batch in enumerate(minibatch.micro_batches):
+                outputs = micro_batch.run(self.policy) if index or first_outputs is None else first_outputs
                 if record_in is not None:
-                    part.scatter(outputs, record_in)
-                terms = self._objective.terms(outputs, targets, part) if len(part.rows) else {"loss": outputs[0]}
-                weights = part.gather(token_weights)
-                self._team.backward((terms["loss"] * weights).sum())
+                    micro_batch.scatter(outputs, record_in)
+                terms = (
+                    self._objective.terms(outputs, targets, micro_batch)
+                    if len(micro_batch.rows)
+                    else {"loss": outputs[0]}
+                )
+                weights = micro_batch.gather(token_weights)
+                self._worker_group.backward((terms["loss"] * weights).sum())
                 for name, term in terms.items():
                     means[name] += float((term.detach() * weights).sum())
-            return self._team.totals(dict(means)) | self._optimizer.step(self._steps + 1) | minibatch.metrics()
+            return (
+                self._worker_group.sum_metrics(dict(means))
+                | self._optimizer.step(self._steps + 1)
+                | minibatch.metrics()
+            )
         finally:
             self.policy.zero_grad()
 
     @contextmanager
     def _loaded(self) -> Iterator[None]:
         if self.spec.offload:
-            self._move_idle_state(self._team.device)
+            self._move_idle_state(self._worker_group.device)
         try:
             yield
         finally:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rollout.errors import require
 
 
-class Team:
+class WorkerGroup:
     """Every worker must make the same calls, in the same order."""
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -42,19 +42,19 @@ class Team:
         """Adds the gradient of the sum of the workers' losses. FSDP would take their mean."""
         (loss * self.size).backward()
 
-    def add_up(self, own: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if self.size > 1:
-            total = own.to(self.device)
+            total = tensor.to(self.device)
             dist.all_reduce(total)
-            own.copy_(total)
+            tensor.copy_(total)
 
-    def totals(self, own: Mapping[str, float]) -> dict[str, float]:
-        everyones: list[Any] = [own] * self.size
+    def sum_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        gathered: list[Any] = [metrics] * self.size
         if self.size > 1:
-            dist.all_gather_object(everyones, own)
+            dist.all_gather_object(gathered, metrics)
         totals: dict[str, float] = defaultdict(float)
-        for figures in everyones:
-            for name, value in figures.items():
+        for worker_metrics in gathered:
+            for name, value in worker_metrics.items():
                 totals[name] += value
         return dict(totals)
 
@@ -62,13 +62,13 @@ class Team:
         """The whole tensors, for the first worker to write. The others get None."""
         gathered = {}
         for name, tensor in tensors.items():
-            full = whole(tensor.detach().to(self.device))
+            full = full_tensor(tensor.detach().to(self.device))
             if not self.rank:
                 gathered[name] = full.cpu()
         return None if self.rank else gathered
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

@@ -73,9 +73,9 @@ function drawBars(series, steps, width) {
   const size = Math.ceil(steps.length / MOST_BARS);
   const bars = [];
   for (let start = 0; start < steps.length; start += size) {
-    const own = steps.slice(start, start + size);
-    const heights = series.map(({ at }) => mean(own.map((step) => Math.max(0, at.get(step) ?? 0))));
-    bars.push({ from: own[0] - 0.5, to: own.at(-1) + 0.5, heights });
+    const barSteps = steps.slice(start, start + size);
+    const heights = series.map(({ at }) => mean(barSteps.map((step) => Math.max(0, at.get(step) ?? 0))));
+    bars.push({ from: barSteps[0] - 0.5, to: barSteps.at(-1) + 0.5, heights });
   }
   const tallest = Math.max(...bars.map(({ heights }) => mean(heights) * heights.length));
   const plot = axes(width, [steps[0] - 0.5, steps.at(-1) + 0.5], [0, tallest]);

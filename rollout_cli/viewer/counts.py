@@ -10,7 +10,7 @@ from typing import Any
 from rollout.errors import failure_cause
 from rollout_cli.viewer.parts import UNREADABLE, Part, open_part, run_starts
 
-MOST_CAUSES = 100
+MAX_CAUSES = 100
 OTHER_CAUSES = "Other causes"
 EXAMPLE_LENGTH = 8000
 
@@ -27,7 +27,7 @@ class PartCounts:
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-class Census:
+class RunCounter:
     """Reads a part once, and again only if it was replaced."""
 
     def __init__(self) -> None:
@@ -78,13 +78,13 @@ class Census:
         counts.dropped.update(filter(None, columns["drop_reason"][groups]))
         failed = (range(row, row + 1) for row in episodes.tolist() if columns["status"][row] not in ("ok", None))
         for (record,) in part.records(failed, ("status", "error")):
-            counts.causes[self._file_under(record.get("error") or record["status"])] += 1
+            counts.causes[self._cause_of(record.get("error") or record["status"])] += 1
         return counts
 
-    def _file_under(self, error: str) -> str:
+    def _cause_of(self, error: str) -> str:
         cause = failure_cause(error)
         if cause not in self._examples:
-            if len(self._examples) >= MOST_CAUSES:
+            if len(self._examples) >= MAX_CAUSES:
                 return OTHER_CAUSES
             self._examples[cause] = error[-EXAMPLE_LENGTH:]
         return cause

@@ -11,7 +11,7 @@ from rollout.sampling import Sampling
 MAX_CHARACTER_BYTES = 4
 
 
-class Piece(NamedTuple):
+class OutputDelta(NamedTuple):
     """What a job has produced since its last piece. The last one has a `finish_reason`."""
 
     token_ids: list[int]
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     stop_reason: str | int | None
 
 
-class Job:
+class RequestState:
     def __init__(
         self,
         request_id: str,
@@ -33,7 +33,7 @@ class Job:
         tokenizer: Any,
         wants_text: bool,
         flush_tokens: int | None,
-        deliver: Callable[[Piece | Exception], object],
+        deliver: Callable[[OutputDelta | Exception], object],
     ) -> None:
         self.request_id = request_id
         self.prompt = prompt
@@ -108,7 +108,7 @@ class Job:
         self._sent_tokens = len(self.token_ids)
         self.finished = finish_reason is not None
         self._deliver(
-            Piece(self.token_ids[new], self._logprobs[new], self._labels[new], text, finish_reason, stop_reason)
+            OutputDelta(self.token_ids[new], self._logprobs[new], self._labels[new], text, finish_reason, stop_reason)
         )
 
     def _new_text(self, finish_reason: str | None, stop_reason: str | int | None) -> str:
