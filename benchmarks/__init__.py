@@ -1,1 +1,1 @@
-"""Each benchmark measures its peer in the same run: `python -m benchmarks.NAME`."""
+"""Benchmarks, run as `python -m benchmarks.NAME`. Each measures its baseline in the same run."""

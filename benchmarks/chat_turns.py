@@ -1,4 +1,4 @@
-"""The client's CPU for one chat turn, early and late in a conversation, beside tokenizing the history anew."""
+"""The client's CPU for one chat turn, early and late in a conversation, against tokenizing the history again."""
 
 import argparse
 import asyncio
@@ -21,7 +21,7 @@ SAMPLING = Sampling(max_tokens=128)
 
 
 async def measure(client: Client) -> dict[tuple[str, int], float]:
-    """The conversations keep in step, so that the process's CPU time between two turns belongs to one."""
+    """Measures CPU seconds per turn. The conversations run in lockstep, so that CPU time belongs to one turn."""
     together, marks, seconds = asyncio.Barrier(CONVERSATIONS), defaultdict(list), {}
     histories: dict[int, list[dict[str, str]]] = {}
 

@@ -92,7 +92,7 @@ async def microseconds_per_token(run: Run, requests: int, tokens: int) -> float:
 
 
 async def held_bytes_per_token(run: Run) -> float:
-    """What is freed when the results are let go."""
+    """Measures the memory that results hold, as what is freed when they are released."""
     tracemalloc.start()
     held = await run(REQUESTS, TOKENS)
     # The loop refers to the last results until it has turned once more.

@@ -1,4 +1,4 @@
-"""Answers every route with prepared bodies in the shapes that vLLM and our plugin send. It runs no model.
+"""A server that replays prepared bodies, in the shapes that vLLM and our plugin send. It runs no model.
 
 The first part of the path says what kind of server it is, so that the client finds its route as it would there.
 """
@@ -54,7 +54,7 @@ def compact_lines(count: int, encoding: str, flush_tokens: int) -> list[bytes]:
 
 @functools.cache
 def generate_body(count: int, mode: str) -> bytes:
-    """vLLM 0.32.0 sends one entry in top_logprobs at both `logprobs: 0` and `logprobs: 1`."""
+    """The stock generate route's reply. vLLM 0.32.0 sends one top_logprobs entry at both `logprobs` 0 and 1."""
     ids, logprobs, words = sampled(count)
     if mode == "text":
         entries = [{"token": w, "logprob": p, "bytes": list(w.encode())} for w, p in zip(words, logprobs, strict=True)]

@@ -15,6 +15,6 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def print_ratio(name: str, values: Sequence[float], peers: Sequence[float], target: str) -> None:
-    """Ratios are taken round by round, because the machine's speed drifts."""
+    """Prints `values` over `peers`. Ratios are taken round by round, because the machine's speed drifts."""
     ratios = [value / peer for value, peer in zip(values, peers, strict=True)]
     print(f"{name}: {spread(ratios, 3)}; target {target}")

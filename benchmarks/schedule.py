@@ -22,7 +22,10 @@ EPISODES = GROUPS * GROUP_SIZE
 
 
 def ideal_seconds(durations: np.ndarray, steps: int, staleness: int, training: float) -> float:
-    """One pool of slots, filled in the order of admission. Requests and weight updates take no time."""
+    """The duration of an ideal schedule.
+
+    It has one pool of slots, filled in the order of admission. Requests and weight updates take no time.
+    """
     free_at, ends, now = [0.0] * (ENGINES * SLOTS), [], 0.0
     for step in range(steps):
         for duration in durations[len(ends) : (step + staleness + 1) * EPISODES]:

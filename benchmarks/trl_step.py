@@ -1,6 +1,6 @@
 """A whole GRPO step of the quickstart task, here and in TRL's `GRPOTrainer`: `make benchmark-trl`.
 
-The two take turns, a step each, so that both have all cores and see the same machine.
+The two alternate, a step each, so that both have all cores and see the same machine.
 """
 
 import argparse

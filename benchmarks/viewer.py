@@ -36,7 +36,7 @@ PAINTED = """async (selector) => {
 
 
 def write_run(folder: Path, trajectories: int, parts: int, tokenizer_file: str) -> None:
-    """Ids and logprobs are random, so they compress badly. One episode in 200 fails."""
+    """Writes a synthetic run. Ids and logprobs are random, so they compress badly. One episode in 200 fails."""
     random, tokenizer = np.random.default_rng(0), Tokenizer.from_file(tokenizer_file)
     vocabulary = tokenizer.get_vocab_size()
     words = np.array(tokenizer.decode_batch([[token] for token in range(vocabulary)]), object)
@@ -69,7 +69,7 @@ def write_run(folder: Path, trajectories: int, parts: int, tokenizer_file: str) 
 
 
 def measure(browser, folder: Path) -> dict[str, float]:
-    """The browser is already open. The clock starts before the command does."""
+    """Times one visit to the page. The browser is already open, and the clock starts before the command does."""
     with browser.new_page(viewport={"width": 1440, "height": 1000}) as page:
         start = time.perf_counter()
         with view_command(folder) as (process, url):

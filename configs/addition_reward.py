@@ -1,3 +1,5 @@
+"""The quickstart's reward."""
+
 from rollout import Completion, Task, rewards
 
 

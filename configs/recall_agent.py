@@ -1,3 +1,5 @@
+"""The two-turn agent of the `recall` config."""
+
 import re
 
 from rollout import Session, Task

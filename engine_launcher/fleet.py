@@ -1,4 +1,4 @@
-"""Launches engines, and stands for them while they run."""
+"""`launch()`, and the `Fleet` of running engines that it returns."""
 
 import os
 import tempfile
@@ -31,7 +31,7 @@ SHARED_MEMORY = Path("/dev/shm")
 
 
 class LaunchedFleet:
-    """Running engines. `spec` says what they run as, with every default decided."""
+    """The engines that `launch()` started. `spec` has every default resolved."""
 
     can_restart = True
 
@@ -48,7 +48,7 @@ class LaunchedFleet:
 
     @property
     def gpu_ids(self) -> list[str]:
-        """The engines' GPUs on this node, for a trainer that takes turns with them."""
+        """The engines' GPUs on this node, for a colocated trainer."""
         from engine_launcher.cluster.placement import this_node
 
         return [gpu for supervisor in self._supervisors if supervisor.node == this_node() for gpu in supervisor.gpu_ids]

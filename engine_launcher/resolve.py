@@ -1,4 +1,4 @@
-"""Makes the choices that an `EngineSpec` leaves open."""
+"""Resolves the "auto" and unset fields of an `EngineSpec`."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from rollout.errors import InputError, require
 
 
 def resolve(spec: EngineSpec, total_gpus: float, cores: int) -> EngineSpec:
-    """`spec` with every choice made, for a cluster with `total_gpus`, and nodes with `cores`."""
+    """Returns `spec` with every default resolved, for a cluster with `total_gpus` and nodes with `cores`."""
     python = _find_python(spec.python)
     gpus = default_gpu_share(total_gpus, spec.replicas) if spec.gpus is None else spec.gpus
     kind = spec.kind
@@ -42,12 +42,12 @@ def check_environment(spec: EngineSpec) -> None:
             f"the {spec.kind} engine needs {kind.package}, which {python} cannot import: install it there, "
             "or set engine.python to the interpreter of an environment that has it",
         )
-        require(kind.loads_adapters or not spec.lora_rank, f"LoRA is not built for {spec.kind}: use vLLM")
-        require(kind.can_sleep or not spec.sleeps, f"taking turns is not built for {spec.kind}: use vLLM")
+        require(kind.loads_adapters or not spec.lora_rank, f"LoRA is not supported on {spec.kind}: use vLLM")
+        require(kind.can_sleep or not spec.sleeps, f"colocation (take_turns) is not supported on {spec.kind}: use vLLM")
 
 
 def default_gpu_share(gpus: float, users: int) -> float:
-    """One GPU each, or the largest share that lets `users` fit."""
+    """The GPU share for each of `users`: a whole GPU, or the largest fraction that lets them all fit."""
     if gpus < 1:
         return int(100 * gpus / users) / 100
     users_per_gpu = -(-users // int(gpus))

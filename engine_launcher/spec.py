@@ -1,4 +1,4 @@
-"""What to launch."""
+"""`EngineSpec`: the settings of launched engines."""
 
 import os
 
@@ -24,7 +24,7 @@ RESERVED_FLAGS = {
 
 
 class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Replicas of one engine.
+    """Settings for launching the replicas of one engine.
 
     Attributes:
         model: A Hugging Face folder or hub name.
@@ -38,11 +38,11 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         max_model_len: The context length, if it is to be shorter than the model's.
         python: The interpreter of the environment that the engine is installed in.
         args: Further flags for the engine.
-        untie_embeddings: Gives engines that need it an output head of their own.
+        untie_embeddings: Gives tied embeddings a separate output head, for engines that need it to reload weights.
         plugin: Adds the compact protocol to engines that lack it, where there is a plugin for that.
         lora_rank: Makes room for an adapter of up to this rank.
-        sleeps: Lets it give up its GPU to a trainer, in `Client.asleep`.
-        seed: Replica i starts from `seed + i`, for requests that bring no seed.
+        sleeps: Enables sleep mode, which frees the GPU for a colocated trainer in `Client.asleep`.
+        seed: Replica i starts from `seed + i`, for requests without a seed.
         start_timeout: Seconds that an engine may take to become ready.
     """
 

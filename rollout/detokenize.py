@@ -1,4 +1,4 @@
-"""The one rule for a reply's text: sampled ids, without special tokens, the end token or the stop string."""
+"""Decodes a reply's text by one rule: its sampled ids, without special tokens, the end token or the stop string."""
 
 import bisect
 import os

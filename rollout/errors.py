@@ -29,11 +29,11 @@ class TemplateError(InputError):
 
 
 class EngineError(RolloutError):
-    """An engine failed, in a way that another try might not."""
+    """An engine failed, and a retry may succeed."""
 
 
 class ReplyError(EngineError):
-    """An engine's reply has no valid form."""
+    """An engine's reply is malformed."""
 
 
 class UnreachableError(EngineError):
@@ -53,7 +53,7 @@ class NotServedError(RefusedError):
 
 
 class WeightUpdateError(RolloutError):
-    """An engine could not be shown to hold the weights that it was given."""
+    """An engine could not be verified to hold the weights that it was given."""
 
 
 class LaunchError(RolloutError):
@@ -74,7 +74,7 @@ def require(condition: object, message: str) -> None:
 
 
 def last_line(traceback: str) -> str:
-    """For a terminal. An error may quote a model, whose control characters must not act there."""
+    """A traceback's last line, safe to print: an error may quote a model's control characters."""
     return printable(traceback.strip().rpartition("\n")[2])
 
 
@@ -88,6 +88,7 @@ def failure_cause(error: str) -> str:
 
 
 def printable(text: str) -> str:
+    """Escapes control characters, so that they do not act on a terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 

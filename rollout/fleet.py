@@ -18,7 +18,7 @@ LOOPBACK_COLLECTIVES = dict.fromkeys(
 
 @dataclass(frozen=True)
 class Endpoint:
-    """One engine. `dtype`, where known, sets how closely its logprobs must match a trainer's."""
+    """One engine's address and keys. `dtype`, where known, sets how closely its logprobs must match a trainer's."""
 
     url: str
     api_key: str | None = field(default=None, repr=False)
@@ -38,13 +38,16 @@ class Fleet(Protocol):
     def endpoints(self) -> Sequence[Endpoint]: ...
 
     def room_for_weights(self, size: int) -> Path | None:
-        """Where a new folder of `size` bytes reaches the engines fastest, if anywhere. Its files must not change."""
+        """A fast directory, such as shared memory, with room for `size` bytes of weights, or None.
+
+        Files that are written there must not change.
+        """
         ...
 
     def stage_weights(self, folder: Path) -> AbstractContextManager[Callable[[int], str]]:
-        """Keeps a Hugging Face folder's weights at hand while the context is open: until newer ones are in use.
+        """Keeps a Hugging Face folder's weights available while the context is open: until newer ones are in use.
 
-        Gives a function from an endpoint's index to the path where that engine can read them. It raises
+        Yields a function from an endpoint's index to the path where that engine can read them. It raises
         `EngineError` if they cannot be put there. Both may block: the client calls them in threads.
         """
         ...

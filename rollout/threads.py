@@ -1,4 +1,4 @@
-"""Keeps blocking calls off the event loop, and the user's apart from ours."""
+"""Runs blocking calls off the event loop, with separate threads for the user's functions and for ours."""
 
 import asyncio
 import contextvars
@@ -17,7 +17,7 @@ _internal_threads = ThreadPoolExecutor(thread_name_prefix="rollout-work")
 
 
 async def in_daemon_thread(call: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, whose threads keep a loop and the interpreter from ending."""
+    """Runs `call` in a daemon thread. The threads of `asyncio.to_thread` keep a loop and Python from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -35,7 +35,10 @@ async def in_daemon_thread(call: Callable[[], T]) -> T:
 
 
 async def off_loop(function: Callable[..., T], /, *arguments: Any) -> T:
-    """For our own short work. Not in the loop's default threads, which agents may fill while they wait for us."""
+    """Runs short internal work in a thread pool of its own.
+
+    Agents may fill the loop's default pool while they wait for us.
+    """
     return await asyncio.get_running_loop().run_in_executor(_internal_threads, function, *arguments)
 
 
@@ -69,7 +72,7 @@ def in_reward_worker() -> bool:
     return os.environ.get(WORKER_MARK) == str(os.getpid())
 
 
-# Apart, so that slow rewards cannot keep a tool waiting.
+# Separate, so that slow rewards cannot keep a tool waiting.
 _reward_threads, _tool_threads = UserThreads(64), UserThreads(256)
 
 

@@ -1,1 +1,4 @@
-"""The `rollout` command. Nothing here is a Python API."""
+"""The `rollout` command: configs, the wiring of the other three packages, loggers and the viewer.
+
+Configs, tasks and rewards are checked before anything starts. Nothing here is a Python API.
+"""

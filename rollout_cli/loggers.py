@@ -21,7 +21,7 @@ def require_installed(section: LogSection) -> None:
 
 @contextmanager
 def open_loggers(section: LogSection, folder: Path, config: Mapping[str, Any], done: int) -> Iterator[Logger]:
-    """`done` is the step that the run goes on from."""
+    """Yields a function that sends metrics to the configured loggers. `done` is the step that the run resumes from."""
     with ExitStack() as stack:
         loggers = []
         if section.tensorboard:
@@ -55,7 +55,7 @@ def _tensorboard(folder: Path, done: int) -> Iterator[Logger]:
 def _wandb(project: str, folder: Path, config: Mapping[str, Any]) -> Iterator[Logger]:
     import wandb
 
-    # So that a run that goes on stays one run there.
+    # So that a resumed run stays one run in W&B.
     id_file = folder / "wandb" / "run-id"
     if not id_file.exists():
         id_file.parent.mkdir(exist_ok=True)
@@ -73,6 +73,6 @@ def _wandb(project: str, folder: Path, config: Mapping[str, Any]) -> Iterator[Lo
     except wandb.Error as error:
         raise InputError(f"Weights & Biases refused the run ({error}): log in, or set WANDB_MODE=offline") from None
     with run:
-        # Its own step can only rise, and ours goes back after a crash.
+        # W&B's step can only rise, and ours goes back after a crash.
         run.define_metric("*", step_metric="step")
         yield lambda metrics: run.log(dict(metrics))

@@ -1,4 +1,4 @@
-"""What `rollout generate` says at its end."""
+"""The summary that `rollout generate` prints at its end."""
 
 from collections import Counter
 from typing import Any
@@ -13,7 +13,10 @@ CAUSES_SHOWN = 5
 
 
 class Report:
-    """A sample passes with a reward of `pass_reward` or more. Failed episodes neither pass nor count."""
+    """Accumulates rewards, pass@k, lengths and failures over groups.
+
+    A sample passes with a reward of `pass_reward` or more. Failed episodes neither pass nor count.
+    """
 
     def __init__(self, pass_reward: float) -> None:
         self.summary = Summary()

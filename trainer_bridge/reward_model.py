@@ -17,7 +17,7 @@ from rollout.threads import off_loop
 
 
 class RewardModel:
-    """Gives the model's one output or, for a classifier, the probability of `label`.
+    """Scores a completion with the model's one output or, for a classifier, the probability of `label`.
 
     A model with a chat template reads the conversation. Any other reads the prompt's text followed by the reply,
     or with `include_prompt=False` the reply alone.
@@ -40,7 +40,7 @@ class RewardModel:
             model, dtype=dtype, output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{model} is no reward model or classifier: it lacks {missing[0]}")
+            raise InputError(f"{model} is not a reward model or a classifier: it lacks {missing[0]}")
         self._model = loaded.to(device).eval()
         self._label = _label_index(model, loaded.config, label)
         self._max_length = min(

@@ -1,4 +1,4 @@
-"""What to train, and how."""
+"""`TrainerSpec`: the settings of the built-in trainer."""
 
 import msgspec
 
@@ -28,19 +28,19 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     Attributes:
         model: A Hugging Face folder or hub name.
         algorithm: "ppo" takes advantages from GAE and a value head, and the others from each group's rewards:
-            "grpo" standardises them, "grpo_unnormalized" takes their mean off, and "rloo" the others' mean.
-        learning_rate: AdamW's, for the model.
-        value_learning_rate: AdamW's, for the value head.
+            "grpo" standardises them, "grpo_unnormalized" subtracts their mean, and "rloo" the others' mean.
+        learning_rate: AdamW's learning rate for the model.
+        value_learning_rate: AdamW's learning rate for the value head.
         warmup_steps: Training steps over which the learning rates rise to their full size.
-        decay: How they then fall: "none", "linear" or "cosine".
-        decay_steps: The training step after which they have fallen. In a config, `steps` by default.
-        decay_to: The share of them that is left then.
-        weight_decay: AdamW's.
+        decay: The learning rates' schedule after the warmup: "none", "linear" or "cosine".
+        decay_steps: The training step after which the decay ends. In a config, `steps` by default.
+        decay_to: The fraction of the learning rates that is left after the decay.
+        weight_decay: AdamW's weight decay.
         max_grad_norm: Larger gradients are scaled down to this.
         epochs: Passes over each step's batch.
-        minibatches: Optimizer steps in each pass.
-        micro_batch_tokens: Positions in one forward pass, padding included. It sets memory, not the result.
-        packing: Puts a pass's rows in one sequence, without padding, where the model allows it.
+        minibatches: Optimizer steps in each epoch.
+        micro_batch_tokens: Positions in one microbatch, padding included. It sets memory, not the result.
+        packing: Packs a microbatch's rows into one sequence, without padding, where the model allows it.
         share_prefixes: Computes a prefix once for the packed rows that start with it.
         gradient_checkpointing: Saves memory by computing each layer again in the backward pass.
         clip: How far the policy ratio may fall below 1, and without `clip_high` how far it may rise.
@@ -49,12 +49,12 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         value_clip: How far a value may move in one step before its loss is clipped.
         value_coef: The weight of the value loss.
         gamma: GAE's discount for each sampled token.
-        gae_lambda: GAE's trade of bias against variance.
-        correction: How tokens are weighted for having come from older weights, or from an engine that rounds
-            otherwise: "truncate" or "mask" their importance weights at `correction_limit`, or "none".
+        gae_lambda: GAE's trade-off between bias and variance.
+        correction: The off-policy correction for tokens from older weights, or from an engine that rounds
+            differently: "truncate" or "mask" their importance weights at `correction_limit`, or "none".
         correction_limit: The largest importance weight.
-        kl_coef: The weight of the KL penalty against the starting model, which is kept only if it is above 0.
-        track_kl: Keeps the starting model even so, to report the KL.
+        kl_coef: The weight of the KL penalty against the reference (starting) model, kept only if this is above 0.
+        track_kl: Keeps the reference model even without a KL penalty, to report the KL.
         teacher_coef: The weight of a teacher's logprob minus the policy's in each token's advantage.
         lora_rank: Trains a LoRA adapter of this rank, and leaves the model's own weights alone.
         lora_alpha: By default, twice the rank.

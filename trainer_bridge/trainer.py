@@ -12,14 +12,17 @@ from trainer_bridge.batch import Batch
 
 @dataclass(frozen=True, eq=False)
 class StepResult:
-    """`logprobs` are the trainer's own from before the step, shaped like the batch's, at its temperatures."""
+    """What `Trainer.step` returns.
+
+    `logprobs` are the trainer's from before the step, shaped like the batch's, at its temperatures.
+    """
 
     logprobs: Tensor
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 class WeightSource(Protocol):
-    """What checked updates need."""
+    """The part of a trainer that verified weight updates need."""
 
     def logprobs(self, token_ids: Sequence[int], temperature: float) -> Sequence[float]:
         """The logprob of each token after the first, under the current weights. Called from another thread."""
@@ -30,11 +33,13 @@ class WeightSource(Protocol):
         ...
 
     def load_weights(self, folder: Path) -> None:
-        """Takes the weights in such a folder. The loop uses it once, to prove that updates reach the engines."""
+        """Loads the weights in such a folder. The loop uses it once, to prove that updates reach the engines."""
         ...
 
 
 class Trainer(WeightSource, Protocol):
+    """The interface between the training loop and a trainer."""
+
     def step(self, batch: Batch) -> StepResult:
         """Learns from one batch."""
         ...
@@ -44,5 +49,5 @@ class Trainer(WeightSource, Protocol):
         ...
 
     def load_checkpoint(self, folder: Path) -> None:
-        """Goes on from such a folder."""
+        """Resumes from a folder that `save_checkpoint` wrote."""
         ...

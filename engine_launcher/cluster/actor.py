@@ -26,12 +26,12 @@ class EngineActor:
         self._log_read = 0
 
     def location(self) -> tuple[str, str, list[str]]:
-        """Its node's id and address, and its GPUs. Their names are opaque: they may have gaps, or be UUIDs."""
+        """The actor's node id, node address and GPU ids. GPU ids are opaque: they may have gaps, or be UUIDs."""
         context = ray.get_runtime_context()
         return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids().get("GPU", [])
 
     def start(self, replica: ReplicaConfig, log: Path | None, port: int | None) -> int:
-        """Starts the engine and returns its port once it is ready. Without a `log`, `read_log` hands it over."""
+        """Starts the engine and returns its port once it is ready. Without a `log`, `read_log` returns its output."""
         if log is None:
             log = self._scratch_log = self._cleanup.enter_context(scratch_folder()) / f"engine-{replica.number}.log"
         spec = msgspec.structs.replace(replica.spec, python=replica.spec.python or sys.executable)
@@ -52,7 +52,7 @@ class EngineActor:
         return self._server.port
 
     def read_log(self) -> bytes:
-        """What is new in the log."""
+        """The log output since the last call."""
         if not (self._scratch_log and self._scratch_log.exists()):
             return b""
         with self._scratch_log.open("rb") as log:

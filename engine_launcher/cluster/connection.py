@@ -34,7 +34,7 @@ def ray_cluster(*, cpus: int | None = None, gpus: int | None = None) -> Iterator
         if not ray.is_initialized():
             previous_handler = signal.getsignal(signal.SIGTERM)
             _shutdown.enter_context(_joined_cluster() if _cluster_is_running() else _local_cluster(cpus, gpus))
-            # Ray's raises SystemExit, which would pass for the failure of whichever episode it met.
+            # Ray's handler raises SystemExit, which would look like a failure of whichever episode was running.
             if callable(previous_handler) and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, previous_handler)
         yield

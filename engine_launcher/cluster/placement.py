@@ -1,4 +1,4 @@
-"""Reserves room for engine replicas, on this node if they all fit there, or says what is lacking."""
+"""Reserves Ray resources for engine replicas, on this node if they all fit there, or reports what is missing."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -34,13 +34,13 @@ def total_gpus() -> float:
 
 @contextmanager
 def reserve(spec: EngineSpec) -> Iterator[Any]:
-    """A placement group with one bundle for each replica."""
+    """Reserves a placement group with one bundle for each replica."""
     bundle = {"CPU": spec.cpus, **({"GPU": spec.gpus} if spec.gpus else {})}
     nodes = node_resources()
     if _capacity(bundle, nodes.values()) < spec.replicas:
         raise _insufficient_resources(spec)
     group = None
-    # Here, engines keep to loopback, and weights need not travel.
+    # On this node, engines listen only on loopback, and weights need no transfer.
     if len(nodes) == 1 or _capacity(bundle, [nodes[this_node()]]) >= spec.replicas:
         group = _try_placement([bundle] * spec.replicas, {"ray.io/node-id": this_node()}, SECONDS_FOR_THIS_NODE)
     group = group or _try_placement([bundle] * spec.replicas, {}, PLACEMENT_SECONDS)
@@ -64,6 +64,7 @@ def _try_placement(bundles: list[dict[str, float]], labels: dict[str, str], seco
 
 
 def _capacity(bundle: Resources, nodes: Iterable[Resources]) -> int:
+    """How many copies of `bundle` fit on `nodes`."""
     return sum(min(math.floor(node.get(name, 0) / need + 1e-6) for name, need in bundle.items()) for node in nodes)
 
 

@@ -1,4 +1,4 @@
-"""One engine replica as the driver sees it: it starts it, on whichever node Ray gives it, and starts it anew."""
+"""The driver's handle on one engine replica: starts and restarts it, on whichever node Ray assigns."""
 
 import contextlib
 import os
@@ -55,7 +55,7 @@ class Supervisor:
             actor = self._actor = ray.remote(
                 num_cpus=self._spec.cpus,
                 num_gpus=self._spec.gpus,
-                # So that it hands over its log while the engine starts.
+                # So that its log can be read while the engine starts.
                 max_concurrency=3,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._number),
             )(EngineActor).remote()
@@ -78,7 +78,7 @@ class Supervisor:
         )
 
     def exit_report(self) -> str | None:
-        """None while the engine runs."""
+        """Describes how the engine exited, or returns None while it runs."""
         try:
             report: str | None = ray.get(self._actor.exit_report.remote())
         except ray.exceptions.RayError as error:

@@ -1,4 +1,8 @@
-"""The tests that an engine and its dialect must pass. It needs pytest, and downloads nothing."""
+"""The pytest suite that an engine and its dialect must pass.
+
+It compares logprobs, scores and weight updates with a transformers forward pass, and skips what the dialect does not
+implement. It needs pytest, and downloads nothing: its models are tiny and random.
+"""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Tiny random models with a real tokenizer, and the plain transformers pass that engines are compared with."""
+"""Tiny random models with a real tokenizer, and the transformers forward pass that engines are compared with."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from rollout.records import Logprobs
 
-# Wider than the tokenizer, as in real models.
+# Larger than the tokenizer's vocabulary, as in real models.
 VOCAB_SIZE = 384
 CONTEXT = 256
 END = 2
@@ -63,6 +63,8 @@ def build_model(
 
 
 class Reference:
+    """Reference logprobs from a float32 transformers forward pass."""
+
     def __init__(self, folder: str | Path) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 

@@ -1,4 +1,4 @@
-"""What must hold on every engine."""
+"""The conformance tests, which every engine must pass."""
 
 import asyncio
 import itertools
@@ -32,9 +32,10 @@ def generate_all(client: BlockingClient, prompts: Sequence[list[int]], sampling:
 
 
 class EngineConformance:
-    """Subclass it as `class TestMyEngine`, and add a class-scoped fixture `engines(model)`.
+    """The conformance tests for one engine.
 
-    That fixture serves the folder `model` in float32 on one engine, and yields its URL or its `Fleet`.
+    Subclass it as `class TestMyEngine`, and add a class-scoped fixture `engines(model)`. That fixture serves the
+    folder `model` in float32 on one engine, and yields its URL or its `Fleet`.
     """
 
     client_options: ClassVar[dict[str, Any]] = {}

@@ -1,4 +1,4 @@
-"""`python -m engine_launcher.embedded MODEL`. If ROLLOUT_API_KEY is set, requests must bring that key."""
+"""Serves a model: `python -m engine_launcher.embedded MODEL`. If ROLLOUT_API_KEY is set, requests need that key."""
 
 import argparse
 import logging
@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--host", default=HOST, help="the address to listen on")
     parser.add_argument("--port", type=int, default=8000, help="the port to listen on")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="precision")
-    parser.add_argument("--seed", type=int, default=0, help="for requests that bring no seed")
+    parser.add_argument("--seed", type=int, default=0, help="for requests without a seed")
     parser.add_argument("--max-model-len", type=int, help="a context shorter than the model's")
     parser.add_argument("--max-batch", type=int, default=256, help="requests that run at once")
     parser.add_argument(

@@ -35,7 +35,7 @@ class LowRank(nn.Module):
 
 
 class Adapter(nn.Module):
-    """`shapes` are those of the model's weights."""
+    """A LoRA adapter that is attached through forward hooks. `shapes` are those of the model's weights."""
 
     def __init__(self, folder: Path, shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class Adapter(nn.Module):
             config, weights = json.loads((folder / ADAPTER_CONFIG).read_bytes()), load_file(folder / ADAPTER_WEIGHTS)
             scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
         except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise InputError(f"{folder} is no LoRA adapter in peft's format: {error!r}") from None
+            raise InputError(f"{folder} is not a LoRA adapter in peft's format: {error!r}") from None
         layers = {name: match[1] for name in weights if (match := _WEIGHT_NAME.fullmatch(name))}
         unusual = [name for name in VARIANTS if config.get(name)] + sorted(weights.keys() - layers.keys())
         require(not unusual, f"only plain LoRA on linear layers is served, and {folder} has {unusual[:1]}: merge it")

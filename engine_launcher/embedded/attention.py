@@ -1,6 +1,6 @@
-"""Attention over our own key-value caches, plugged into transformers' attention interface.
+"""Attention over the engine's KV caches, plugged into transformers' attention interface.
 
-A forward pass is either one prompt, shaped [1, tokens], or one new token of each request, shaped [requests, 1].
+A forward pass is a prefill of one prompt, shaped [1, tokens], or a decode step, shaped [requests, 1].
 """
 
 from typing import Any, Protocol
@@ -44,7 +44,7 @@ def _visible(positions: Tensor, length: int, window: int | None) -> Tensor:
 
 
 class PrefillAttention:
-    """Extends `cache`, which holds a prompt's tokens up to `positions`, by the tokens at `positions`."""
+    """Attention for one chunk of a prompt. `cache` holds the tokens before `positions`, and is extended by these."""
 
     def __init__(self, cache: PromptCache, positions: Tensor) -> None:
         self._cache = cache
@@ -62,7 +62,7 @@ class PrefillAttention:
 
 
 class BatchCache:
-    """The keys and values of running requests. They fill the first slots, so a step needs no gather."""
+    """The KV cache of running requests. They fill the first slots, so a decode step needs no gather."""
 
     def __init__(self) -> None:
         # For each layer, keys and values of shape [slots, heads, capacity, head size].
@@ -74,7 +74,7 @@ class BatchCache:
         self._layers, self._slots, self._capacity = {}, 0, 0
 
     def reserve(self, slots: int, tokens: int) -> None:
-        """Makes room for `slots` requests of `tokens` each, and gives room back if there is far too much."""
+        """Grows the cache to `slots` requests of `tokens` each, or shrinks it if it is far larger than that."""
         needed = -(-tokens // CAPACITY_STEP) * CAPACITY_STEP
         fits = slots <= self._slots and tokens <= self._capacity
         if fits and self._slots * self._capacity <= 4 * slots * needed:

@@ -19,7 +19,7 @@ class PackedLinear(nn.Module):
 
 
 def pack_linear_layers(model: nn.Module) -> None:
-    """Swaps the float32 linear layers of a model on the CPU, where this build of torch can."""
+    """Replaces a CPU model's float32 linear layers with oneDNN's, if this build of torch has them."""
     if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")):
         return
     for parent in list(model.modules()):

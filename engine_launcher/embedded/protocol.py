@@ -16,7 +16,7 @@ MAX_TOP_K = 1024
 
 
 class SamplingParams(msgspec.Struct, forbid_unknown_fields=True):
-    """vLLM's fields. Those that this engine does not implement are accepted only at their neutral value."""
+    """vLLM's sampling parameters. Those that this engine lacks are accepted only at their neutral value."""
 
     max_tokens: int | None = None
     temperature: float = 1.0

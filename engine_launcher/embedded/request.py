@@ -1,4 +1,4 @@
-"""One request inside the engine: its tokens, when it ends, and what has been sent of it."""
+"""The state of one request inside the engine: its tokens, its stop conditions, and what has been sent so far."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ MAX_CHARACTER_BYTES = 4
 
 
 class OutputDelta(NamedTuple):
-    """What a job has produced since its last piece. The last one has a `finish_reason`."""
+    """A request's output since its previous delta. The last one has a `finish_reason`."""
 
     token_ids: list[int]
     logprobs: list[float]

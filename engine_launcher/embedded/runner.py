@@ -1,4 +1,4 @@
-"""The model's forward passes, and the cache of prompts that it has already computed."""
+"""The model runner: prefill, decode and scoring, and the prefix cache."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -100,7 +100,7 @@ class Runner:
         self._prompts.clear()
 
     def prefill(self, token_ids: Sequence[int]) -> CachedPrompt:
-        """Computes only what follows the longest prefix that a cached prompt shares."""
+        """Computes a prompt's KV cache and next logits, reusing the longest cached prefix."""
         ids = np.asarray(token_ids)
         shared, nearest = max(
             ((shared_length(ids, prompt.token_ids), prompt) for prompt in self._prompts),
@@ -126,7 +126,7 @@ class Runner:
         return computed
 
     def score(self, token_ids: Sequence[int], top_k: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For a chunk at a time: each later token's logprob, and the ids and logprobs of the best `top_k`."""
+        """Scores `token_ids` in chunks: the logprob of each token after the first, and the `top_k` ids and logprobs."""
         ids = torch.tensor(token_ids, device=self.device)
         cache: PromptCache = {}
         loads = self._loads
@@ -146,7 +146,7 @@ class Runner:
         return distributions.gather(1, ids[positions + 1, None])[:, 0].cpu(), best.indices.cpu(), best.values.cpu()
 
     def decode(self, token_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
-        """The next logits of each running request, given its newest token and that token's position."""
+        """Runs one decode step: each running request's next logits, from its newest token and its position."""
         tokens, places = torch.tensor([token_ids, positions], device=self.device)
         return self._forward(tokens[:, None], places[:, None], self.batch.decode_attention(places, max(positions) + 1))[
             :, 0

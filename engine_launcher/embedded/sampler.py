@@ -1,4 +1,4 @@
-"""Draws each request's next token from its own random numbers, so that its batch has no say in it."""
+"""Samples each request's next token from its own random numbers, so that the result does not depend on the batch."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ BLOCK = 256
 def sample(
     logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[tuple[float, float]]
 ) -> tuple[list[int], list[float]]:
-    """A token for each row, and its logprob in the distribution that it was drawn from."""
+    """Samples a token for each row, and returns it with its logprob in the distribution that it was drawn from."""
     temperatures = torch.tensor([sampling.temperature or 1.0 for sampling in settings], device=logits.device)
     scaled = logits.float() / temperatures[:, None]
     for row, sampling in enumerate(settings):
@@ -27,7 +27,7 @@ def sample(
 
 
 def _truncate(logits: Tensor, sampling: Sampling) -> None:
-    """In vLLM's order: min-p, top-k, then top-p among what is left."""
+    """Truncates `logits` in place, in vLLM's order: min-p, top-k, then top-p among what is left."""
     ranked, order = logits.sort(descending=True)
     ranked[(ranked - ranked[0]).exp() < sampling.min_p] = -torch.inf
     if sampling.top_k:

@@ -35,7 +35,7 @@ class Scheduler:
         self._max_batch = max_batch
         self._max_batch_tokens = max_batch_tokens
         self._waiting: deque[RequestState] = deque()
-        # A job's index here is its slot in the runner's batch cache.
+        # A request's index here is its slot in the runner's batch cache.
         self._running: list[RequestState] = []
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
 
@@ -47,7 +47,7 @@ class Scheduler:
 
     def run_forever(self) -> None:
         while True:
-            # Only the calls that are here now, or a stream of them would leave no turn for generation.
+            # Only the calls that are here now, or a stream of them would starve generation.
             for _ in range(self._calls.qsize() if self.has_work else 1):
                 function, future = self._calls.get()
                 if future.set_running_or_notify_cancel():
@@ -79,7 +79,7 @@ class Scheduler:
         self.abort([request for request in [*self._running, *self._waiting] if request.request_id in request_ids])
 
     def pause(self, mode: str) -> None:
-        """Running jobs are aborted, finished ("wait"), or computed anew after the pause ("keep")."""
+        """Stops admitting requests. Running ones are aborted, finished ("wait"), or recomputed on resume ("keep")."""
         self.paused = True
         if mode == "abort":
             self.abort([*self._running, *self._waiting])
@@ -90,7 +90,7 @@ class Scheduler:
             self.step()
 
     def resume(self) -> None:
-        """An engine that sleeps stays paused."""
+        """Admits requests again, unless the engine is asleep."""
         self.paused = self.runner.is_asleep
 
     def sleep(self) -> None:
@@ -107,7 +107,7 @@ class Scheduler:
         return not self._running
 
     def step(self) -> None:
-        """Gives every running job one token, and the first one to each job that there is room for."""
+        """Admits the waiting requests that fit, and samples one token for every running request."""
         joining = self._admit()
         requests = [*self._running, *joining]
         try:
@@ -135,7 +135,7 @@ class Scheduler:
         while self._waiting and not self.paused and new_tokens < PROMPT_TOKENS_PER_STEP:
             request, count = self._waiting[0], len(self._running) + len(joining) + 1
             longest = max(longest, request.max_length)
-            # Every slot is as long as the longest job, and one job is always let in.
+            # Every slot is as long as the longest request, and one request is always admitted.
             if count > 1 and (count > self._max_batch or count * longest > self._max_batch_tokens):
                 break
             if not any(request.prompt == other.prompt for other in joining):
@@ -144,7 +144,7 @@ class Scheduler:
         return joining
 
     def _next_logits(self, joining: list[RequestState]) -> Tensor:
-        """One row for each running job and then for each joining one, which it adds to the running."""
+        """The next logits of each running request and then of each joining one, which becomes a running one."""
         runner, running = self.runner, self._running
         runner.batch.reserve(len(running) + len(joining), max(request.length for request in [*running, *joining]))
         logits = []

@@ -58,7 +58,7 @@ class Server:
     def __init__(self, scheduler: Scheduler, tokenizer: Any, model: str, context_length: int, seed: int) -> None:
         self._scheduler = scheduler
         self._tokenizer = tokenizer
-        # The model's, and any adapter's.
+        # The model's card, and then any adapter's.
         self._cards = [{"id": model, "object": "model", "root": model, "max_model_len": context_length}]
         self._context_length = context_length
         self._seeds = random.Random(seed)
@@ -200,7 +200,7 @@ class Server:
         return web.json_response({"results": [None]})
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
-        """Unlike in vLLM, the adapter serves every request, whichever model that names."""
+        """Loads a LoRA adapter. Unlike in vLLM, it serves every request, whichever model that names."""
         body = await _read(request, _NewAdapter)
         self._require_loadable(body.lora_path)
         await self._call(lambda: self._scheduler.runner.load_adapter(body.lora_path))
@@ -246,7 +246,7 @@ def _error(status: int, message: str) -> web.Response:
 
 
 def _guard(api_key: str | None) -> Middleware:
-    """Checks the key on every route but /health, and gives errors vLLM's shape."""
+    """Middleware that checks the API key on every route but /health, and gives errors vLLM's shape."""
     expected = f"Bearer {api_key}".encode()
 
     @web.middleware

@@ -10,12 +10,12 @@ HOST = "127.0.0.1"
 KEEPALIVE_SECONDS = 75
 # The share of its GPU's memory that an engine takes.
 GPU_MEMORY_SHARE = 0.85
-# One that sleeps leaves room for the trainer's weights, which stay there while it is awake.
+# A colocated engine leaves room for the trainer's weights, which stay on the GPU while it is awake.
 COLOCATED_MEMORY_SHARE = 0.65
 
 
 class ReplicaConfig(NamedTuple):
-    """One engine process. `spec` has no "auto" or unset value left, and `weights` is what it loads."""
+    """The launch settings of one engine process. `spec` is fully resolved, and `weights` is what it loads."""
 
     spec: EngineSpec
     number: int
@@ -42,6 +42,8 @@ class Command(NamedTuple):
 
 
 class Kind(NamedTuple):
+    """How to launch one kind of engine, and what it supports."""
+
     # What must be importable in the engine's environment.
     package: str
     # The interpreter's arguments, for a replica and its port.

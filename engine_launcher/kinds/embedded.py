@@ -1,3 +1,5 @@
+"""The command line and environment that start the embedded engine."""
+
 from engine_launcher.kinds.base import Command, Kind, ReplicaConfig
 
 

@@ -1,3 +1,5 @@
+"""The command line and environment that start SGLang."""
+
 import secrets
 import tempfile
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""The command line and environment that start vLLM, with our plugin."""
+
 import os
 import subprocess
 import sys
@@ -73,7 +75,7 @@ def command(replica: ReplicaConfig, port: int) -> Command:
 
 
 def _plugin_names(replica: ReplicaConfig) -> str:
-    """VLLM_PLUGINS is an allowlist for every kind of plugin, so it must also name those that loaded without it."""
+    """The value of VLLM_PLUGINS. It is an allowlist for all plugins, so it also names those that load without it."""
     if "VLLM_PLUGINS" in replica.environment:
         names = replica.environment["VLLM_PLUGINS"].split(",")
     else:

@@ -1,6 +1,7 @@
-"""`python janitor.py FOLDER PID...` waits until standard input closes, then ends the processes and the folder.
+"""Kills processes and deletes a folder when their owner ends, even if that is killed.
 
-So they go even if their owner is killed. A dead driver's local Ray agents would otherwise go on for a minute.
+`python janitor.py FOLDER PID...` waits until standard input closes, and then cleans up. A dead driver's local Ray
+agents would otherwise keep running for a minute.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ import psutil
 
 @contextlib.contextmanager
 def cleaned_up(folder: Path, pids: Iterable[int] = ()) -> Iterator[None]:
+    """Kills `pids` and deletes `folder` when the block ends, or when this process dies."""
     command = [sys.executable, "-P", __file__, str(folder), *map(str, pids)]
     janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
     # It forks, and only its child stays.

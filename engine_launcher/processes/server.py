@@ -1,4 +1,4 @@
-"""Starts a server as a supervised process group, and knows when it is ready."""
+"""Starts a server as a supervised process group, and waits until it is ready."""
 
 import contextlib
 import http.client
@@ -52,7 +52,7 @@ class ServerProcess:
             time.sleep(POLL_SECONDS)
 
     def exit_report(self) -> str | None:
-        """None while the server runs."""
+        """Describes how the server exited, or returns None while it runs."""
         code = self._process.poll()
         return None if code is None else f"exited with code {code}. {self.log_tail()}"
 
@@ -86,7 +86,7 @@ class ServerProcess:
             connection.close()
 
     def _owns_port(self) -> bool:
-        """Another server may have taken the port since it was chosen."""
+        """Whether this server is the one that listens on the port. Another may have taken it since it was chosen."""
         with contextlib.suppress(psutil.Error):
             leader = psutil.Process(self.pid)
             return any(
@@ -115,7 +115,7 @@ def start_server(
     port: int | None = None,
     host: str = HOST,
 ) -> ServerProcess:
-    """A ready server. Engines also pick ports of their own, so any clash of ports leads to another try."""
+    """Starts a server and waits until it is ready. Engines also pick ports themselves, so any port clash is retried."""
     tries_left = PORT_TRIES
     while True:
         chosen = free_port(port or 0, host)

@@ -1,4 +1,4 @@
-"""Asks for the API key on every route but /health. vLLM's own check leaves its weight and RPC routes open.
+"""Middleware that requires the API key on every route but /health. vLLM leaves its weight and RPC routes open.
 
 It runs in vLLM's environment, so it imports nothing of ours.
 """

@@ -121,9 +121,9 @@ _current_buffer: ContextVar[OutputBuffer | None] = ContextVar("rollout_reply", d
 
 
 def _divert_logprobs(processor: Any) -> None:
-    """Sends the logprobs of our requests to their `OutputBuffer`, past the objects and the decode that vLLM spends on each.
+    """Routes our requests' logprobs to their `OutputBuffer`, skipping vLLM's per-token objects and decoding.
 
-    This reaches into vLLM. Where a release is built otherwise, logprobs simply arrive with the outputs.
+    This uses vLLM's internals. Where a release is built otherwise, logprobs simply arrive with the outputs.
     """
     add_request = getattr(processor, "add_request", None)
     if add_request is None:
@@ -154,7 +154,10 @@ def _unsupported(request: CompactRequest) -> str | None:
 
 
 def _take_over_text(request: CompactRequest) -> bool:
-    """vLLM decodes token by token. That is needed only for stop strings and for unusual text options."""
+    """Turns vLLM's detokenizer off where possible, and returns whether the plugin must decode the text.
+
+    vLLM decodes token by token. That is needed only for stop strings and for unusual text options.
+    """
     parameters = request.sampling_params
     if parameters.stop or parameters.include_stop_str_in_output or not parameters.skip_special_tokens:
         return False
@@ -165,7 +168,10 @@ def _take_over_text(request: CompactRequest) -> bool:
 async def _flushed_lines(
     buffer: OutputBuffer, first: Any, results: AsyncGenerator[Any, None], engine: Any, version: str, every: int
 ) -> AsyncIterator[bytes]:
-    """vLLM gives version spans only at the end. So lines go out early only while the version stays the same."""
+    """Yields the reply as NDJSON lines, each of about `every` tokens.
+
+    vLLM gives version spans only at the end. So lines go out early only while the version stays the same.
+    """
     result, same_version = first, True
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Brings a folder to other nodes through Ray's object store, so that they need no shared file system."""
+"""Copies a folder to other nodes through Ray's object store, so that they need no shared file system."""
 
 import contextlib
 import secrets
@@ -42,7 +42,7 @@ class _Receiver:
 
 
 class Shipper:
-    """Has one receiving actor on each node that it has sent to. Several threads may use it."""
+    """Copies folders to other nodes, through one receiving actor on each. It is thread-safe."""
 
     def __init__(self) -> None:
         self._receivers: dict[str, Any] = {}
@@ -50,7 +50,7 @@ class Shipper:
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def path_on(self, node: str, folder: Path) -> str:
-        """Where `node` has the files at the top of `folder`. The first call sends them."""
+        """The path on `node` of the top-level files of `folder`. The first call copies them there."""
         if node == this_node():
             return str(folder)
         with self._locks[node]:
@@ -108,7 +108,7 @@ def _chunks(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """What an engine reads. A trainer's folder may also hold its optimizer, or the weights in another format."""
+    """The files that an engine reads. A trainer's folder may also hold its optimizer, or weights in another format."""
     files = sorted(file for file in folder.iterdir() if file.is_file())
     if any(file.suffix == ".safetensors" for file in files):
         return [file for file in files if file.suffix not in (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")]

@@ -27,7 +27,10 @@ class Staging:
         self._ties = ties
 
     def shared_memory_for(self, size: int) -> Path | None:
-        """A container's is often tiny, and a full one, or full memory, kills other programs."""
+        """A shared-memory directory with room for `size` bytes, or None.
+
+        A container's shared memory is often tiny, and filling it, or filling RAM, kills other programs.
+        """
         if not self._shared_memory:
             return None
         free = min(shutil.disk_usage(self._shared_memory).free, psutil.virtual_memory().available)
@@ -44,10 +47,10 @@ class Staging:
 
     @contextmanager
     def update(self, folder: Path) -> Iterator[PathOn]:
-        """Its own files, because the trainer may delete or rewrite its export while an engine still needs it."""
+        """Stages a copy of `folder`, since the trainer may delete or rewrite its export while an engine needs it."""
         memory = self._shared_memory
         if memory and folder.resolve().is_relative_to(memory.resolve()):
-            # Whoever asks for that room promises not to rewrite its files.
+            # Callers of `room_for_weights` promise not to rewrite their files, so hard links are safe.
             staged = self._staged(folder, memory, os.link)
         else:
             size = sum(file.stat().st_size for file in model_files(folder))

@@ -15,7 +15,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 
 def tied_names(model: str) -> dict[str, str]:
-    """For each weight of `model` that shares another's values, the name of that other one."""
+    """Maps the name of each tied weight of `model` to the name of the weight whose values it shares."""
     if read_model_config(model).get("tie_word_embeddings") is False:
         return {}
     return dict(skeleton_of(model).get_expanded_tied_weights_keys(all_submodels=True))

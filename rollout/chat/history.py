@@ -67,7 +67,7 @@ def build_prompt(
 
 
 def _in_history(earlier: Sequence[Exchange], messages: list[Message]) -> Iterator[Exchange]:
-    """The exchanges that `messages` go on from: the longest first, and among equals the latest."""
+    """The exchanges that `messages` continue: the longest first, and among equals the latest."""
     for exchange in sorted(earlier, key=lambda exchange: len(exchange.messages))[::-1]:
         count = len(exchange.messages)
         if (
@@ -117,5 +117,5 @@ def _split_closer(model: Model, text: str) -> tuple[str, str]:
 
 
 def _without_whitespace(text: str) -> str:
-    """Templates trim and indent what they keep."""
+    """Removes all whitespace for a comparison, since templates trim and indent what they keep."""
     return "".join(text.split())

@@ -1,4 +1,4 @@
-"""Messages as agents write them, and as chat templates read them."""
+"""Normalises agents' messages to the form that chat templates read."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ KEPT_KEYS = ("name", "tool_call_id", "reasoning_content")
 
 
 def read_messages(messages: Sequence[Any]) -> list[Message]:
-    """Copies in the form that templates take: content is text, and a call's arguments are a mapping."""
+    """Copies messages into the form that templates take: content is text, and a call's arguments are a mapping."""
     require(isinstance(messages, list | tuple) and messages, "messages must be a list with at least one message")
     return [_read_message(message, index) for index, message in enumerate(messages)]
 

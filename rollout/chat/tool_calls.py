@@ -17,7 +17,10 @@ _END_OF_REASONING = "</think>"
 
 
 class Parsed(NamedTuple):
-    """If a call is malformed, `fault` says how, and the whole reply is content."""
+    """A reply's content, tool calls and reasoning.
+
+    If a call is malformed, `fault` says how, and the whole reply is content.
+    """
 
     content: str
     calls: list[dict[str, Any]]
@@ -40,7 +43,7 @@ def parse_reply(
             return parsed if tools or not parsed.calls else Parsed(text, [])
         if not tools:
             return Parsed(text, [])
-        # A call that the model only thought about is none.
+        # A call inside the reasoning does not count.
         thought, end, answer = text.rpartition(_END_OF_REASONING)
         content, calls = _hermes(answer) if HERMES_OPENING in template + answer else _llama(answer)
         return Parsed((thought + end + content).strip() if calls else text, calls)
@@ -49,7 +52,7 @@ def parse_reply(
 
 
 def as_message(parsed: Parsed, turn: int) -> Message:
-    """In OpenAI's shape."""
+    """Converts a parsed reply to an assistant message in OpenAI's format."""
     message: Message = {"role": "assistant", "content": parsed.content or (None if parsed.calls else "")}
     if parsed.reasoning:
         message["reasoning_content"] = parsed.reasoning

@@ -11,7 +11,7 @@ Tool = Callable[..., Any]
 
 
 def tool_schemas(tools: Sequence[Tool | Mapping[str, Any]] | None) -> list[dict[str, Any]] | None:
-    """OpenAI's form, for functions and for schemas that have it already."""
+    """Converts functions to tool schemas in OpenAI's format. Schemas in that format pass through."""
     require(tools is None or isinstance(tools, list | tuple), "tools must be a list of functions or schemas")
     return [_schema(tool) for tool in tools] if tools else None
 

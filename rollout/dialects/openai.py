@@ -15,7 +15,7 @@ class ModelCard(msgspec.Struct):
 
     @property
     def source(self) -> str:
-        """Where the tokenizer is. `id` may be an alias, and `root` may be a folder on another machine."""
+        """The tokenizer's folder or hub name. `id` may be an alias, and `root` may be a folder on another machine."""
         root = Path(self.root or self.id)
         return self.id if root.is_absolute() and not root.is_dir() else str(root)
 
@@ -25,7 +25,7 @@ class _ModelList(msgspec.Struct):
 
 
 async def read_model_cards(link: Link) -> list[ModelCard]:
-    """The model's, and then those of its adapters."""
+    """Reads `/v1/models`: the model's card, and then those of its adapters."""
     models = await link.get("/v1/models", _ModelList)
     return models.data if models else []
 

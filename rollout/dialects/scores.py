@@ -1,4 +1,4 @@
-"""Reads an engine's scores of given tokens into arrays."""
+"""Parses an engine's scores of given tokens (prompt logprobs) into arrays."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ _PACKED_DECODER = msgspec.json.Decoder(_Packed)
 
 
 def parse_prompt_logprobs(body: bytes, token_ids: Sequence[int], top_k: int) -> Scores:
-    """vLLM's form, which the generate route has at the top and the completions route in its choice."""
+    """Parses vLLM's `prompt_logprobs`: top-level on the generate route, and in the choice on completions."""
     reply = decode_body(body, _DECODER)
     positions = next((part.prompt_logprobs for part in [reply, *reply.choices] if part.prompt_logprobs), [])
     if len(positions) != len(token_ids):
@@ -73,7 +73,7 @@ def build_scores(
 
 
 def check_scores(scores: Scores, count: int, top_k: int, vocab_size: int) -> None:
-    """What every dialect's scores must satisfy. An alternative, unlike a given token, may be impossible."""
+    """Validates any dialect's scores. A top-k alternative, unlike a given token, may have a logprob of -inf."""
     found = [(array.shape, array.dtype.name) for array in (scores.logprobs, scores.top_token_ids, scores.top_logprobs)]
     if found != [((count,), "float32"), ((count, top_k), "int32"), ((count, top_k), "float32")]:
         raise ReplyError(f"the scores of {count} positions with top_k {top_k} have shapes and types {found}")

@@ -42,7 +42,10 @@ class _Capabilities(msgspec.Struct):
 
 
 def sampling_fields(request: Request) -> dict[str, Any]:
-    """Neutral values are sent too: an engine may fill what is left out from the model's own defaults."""
+    """vLLM's sampling parameters for a request.
+
+    Neutral values are sent too: an engine may fill what is left out from the model's own defaults.
+    """
     sampling = request.sampling
     return {
         "n": 1,
@@ -66,7 +69,7 @@ def sampling_fields(request: Request) -> dict[str, Any]:
 
 
 class VllmDialect(Dialect):
-    """What every route to vLLM shares."""
+    """The base of the vLLM dialects, with the control routes that they share."""
 
     _checks_replies = True
 
@@ -131,7 +134,7 @@ class VllmDialect(Dialect):
             await self._link.post("/wake_up")
 
     async def _unload_adapter(self) -> None:
-        # Asked anew, because an earlier update may have been cut off half-way.
+        # Asked again, because an earlier update may have been cut off half-way.
         if any(card.id == ADAPTER_NAME for card in await openai.read_model_cards(self._link)):
             await self._link.command("/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
         self._has_adapter = False

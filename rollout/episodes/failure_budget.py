@@ -1,4 +1,4 @@
-"""Decides when failed episodes are too many to go on: what survives them is a biased sample."""
+"""Stops a run when too many episodes fail, since the ones that survive are a biased sample."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class FailureBudget:
-    """Allows `share` of the latest `episodes` to fail, or with None of all so far.
+    """Allows `share` of the latest `episodes` to fail, or of all episodes so far if that is None.
 
     Groups are counted in the order in which they started, because failures tend to finish first.
     """
@@ -39,7 +39,7 @@ class FailureBudget:
         self._uncounted[number] = None
 
     def finish(self, number: int, group: Group) -> RolloutError | None:
-        """The error to stop with, if the budget is now spent."""
+        """Counts a finished group, and returns the error to stop with if the budget is now exceeded."""
         if number in self._uncounted:
             self._uncounted[number] = [episode.error for episode in group]
         while self._uncounted and (errors := self._uncounted[oldest := next(iter(self._uncounted))]):

@@ -1,4 +1,4 @@
-"""Figures about a set of episodes."""
+"""Summary metrics of a set of episodes, and pass@k."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from rollout.records import Group
 
 
 class Summary:
-    """Running totals. Failed episodes count as failures, and towards no mean."""
+    """Running totals and means of episodes. Failed episodes count as failures, and towards no mean."""
 
     def __init__(self, groups: Iterable[Group] = ()) -> None:
         self.episodes = 0
@@ -64,6 +64,6 @@ class Summary:
 
 
 def pass_at_k(outcomes: Iterable[tuple[int, int]], k: int) -> float | None:
-    """The chance that one of k samples passes, from each task's counts of scored and of passing samples."""
+    """The unbiased pass@k estimate, from each task's counts of scored and of passing samples."""
     chances = [1 - math.comb(count - passed, k) / math.comb(count, k) for count, passed in outcomes if count >= k]
     return sum(chances) / len(chances) if chances else None

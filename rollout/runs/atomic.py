@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, after a kill or a power cut too, and that say so when the disk is full."""
+"""Atomic writes, which are whole or absent even after a kill or a power cut, and which report a full disk."""
 
 import errno
 import os
@@ -11,13 +11,14 @@ from pathlib import Path
 from rollout.errors import StorageError, require
 
 PARTIAL = ".partial"
-# Libraries and Ray wrap the error in their own, so only its words are left to go by.
+# Libraries and Ray wrap the error in their own, so only its message identifies it.
 NO_SPACE = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 _JOB_FOLDER = re.compile(r'/[^"]*?runtime_resources/working_dir_files/[^/"]*')
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a full-disk error inside the block into a `StorageError` that names `path`."""
     try:
         yield
     except StorageError:
@@ -33,7 +34,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A path to make a file or a folder at. It becomes `target` when the block ends without an error."""
+    """Yields a temporary path for a file or a folder, and renames it to `target` if the block succeeds."""
     # Parquet readers skip names that start with a dot.
     partial = target.with_name(f".{target.name}{PARTIAL}")
     try:
@@ -49,7 +50,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def discard(folder: Path) -> None:
-    """Deletes a folder so that nobody finds half of it under its name."""
+    """Deletes a folder atomically, so that nobody finds half of it under its name."""
     delete(folder.rename(folder.with_name(f".{folder.name}{PARTIAL}")))
 
 
@@ -60,6 +61,7 @@ def delete(path: Path) -> None:
 
 
 def require_lasting(path: Path) -> None:
+    """Refuses a path in a Ray job's temporary working directory."""
     require(
         not _JOB_FOLDER.search(path.as_posix()),
         f"{path} is in Ray's temporary copy of the working directory, which ends with the job: "
@@ -68,7 +70,7 @@ def require_lasting(path: Path) -> None:
 
 
 def without_job_folder(text: str) -> str:
-    """Each Ray job has its copy of the working directory in another place."""
+    """Replaces a Ray job's working directory in `text` with ".", since each job has its copy in another place."""
     return _JOB_FOLDER.sub(".", text)
 
 

@@ -1,4 +1,4 @@
-"""A run's trajectories, read back to be scored again, trained on, or turned into a chat dataset."""
+"""Reads a run's trajectories back, to rescore them, train on them, or export them as a chat dataset."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ RESCORE_CONCURRENCY = 256
 def read_run(
     folder: str | os.PathLike[str], *, split: str | None = None, steps: Container[int] | None = None
 ) -> Iterator[Group]:
-    """The groups of a run, also of one that is still going, in order and a part at a time.
+    """Yields the groups of a run, even an unfinished one, in order and a part at a time.
 
     `split` is "train", "eval", "dropped" or "generate". By default, it is what the run trained on or generated.
     """
@@ -39,7 +39,7 @@ def read_run(
 
 
 async def rescore(groups: Iterable[Group], reward: Reward) -> list[Group]:
-    """The groups with the scores of `reward`, which sees each episode's last turn. Turns keep their own rewards.
+    """Scores the groups again with `reward`, which sees each episode's last turn. Turns keep their own rewards.
 
     Episodes that had failed stay as they are, and one fails if `reward` does.
     """
@@ -50,7 +50,7 @@ async def rescore(groups: Iterable[Group], reward: Reward) -> list[Group]:
     async def work() -> None:
         for index, group in waiting:
             barrier = GroupBarrier(len(group), EPISODE_TIMEOUT)
-            scoring = (_rescored(episode, reward, barrier, index) for index, episode in enumerate(group))
+            scoring = (_rescored(episode, reward, barrier, sample) for sample, episode in enumerate(group))
             rescored[index] = await asyncio.gather(*scoring)
 
     await asyncio.gather(*(work() for _ in range(RESCORE_CONCURRENCY)))
@@ -84,11 +84,11 @@ def best_chats(groups: Iterable[Group], *, per_task: int = 1, min_reward: float 
     return [chat for chats in best.values() for chat in chats]
 
 
-async def _rescored(episode: Trajectory, reward: Reward, barrier: GroupBarrier, index: int) -> Trajectory:
+async def _rescored(episode: Trajectory, reward: Reward, barrier: GroupBarrier, sample: int) -> Trajectory:
     try:
         if episode.error or not episode.rows:
             return episode
-        score = await barrier.call(reward, copy_containers(episode.task), _last_turn(episode), index)
+        score = await barrier.call(reward, copy_containers(episode.task), _last_turn(episode), sample)
         total, parts = total_reward(score, episode.rows)
         return replace(episode, reward=total, reward_parts=parts)
     except Exception:
@@ -98,7 +98,7 @@ async def _rescored(episode: Trajectory, reward: Reward, barrier: GroupBarrier, 
 
 
 def _last_turn(episode: Trajectory) -> Completion:
-    """What the episode's reward was first given: a `Conversation` if a loop gave it a stop reason."""
+    """Rebuilds what the episode's reward was first given: a `Conversation` if a loop gave it a stop reason."""
     row = max(episode.rows, key=lambda row: row.turn_numbers[-1])
     earlier_end = row.turn_ends[-2] if len(row.turn_ends) > 1 else 0
     spans = [span for span in row.version_spans if span.end > earlier_end]

@@ -1,4 +1,4 @@
-"""What the page plots from metrics.jsonl."""
+"""Builds the page's charts from metrics.jsonl."""
 
 import itertools
 import re
@@ -29,7 +29,7 @@ PHASES = ("generate", "train", "update", "eval", "checks", "queue", "engine", "t
 
 
 def read_history(folder: Path) -> tuple[list[Metrics], int]:
-    """The numbers of each step, and how many lines were not a step's metrics."""
+    """Reads each step's numeric metrics, and counts the lines that were not a step's metrics."""
     try:
         lines = metrics_lines(folder)
     except OSError:
@@ -40,7 +40,7 @@ def read_history(folder: Path) -> tuple[list[Metrics], int]:
 
 
 def charts(history: list[Metrics], patterns: dict[str, str]) -> list[dict[str, Any]]:
-    """Those that have a value to show."""
+    """Builds a chart for each of `patterns` that has a value to show."""
     keys = dict.fromkeys(itertools.chain.from_iterable(history))
     found = []
     for title, pattern in patterns.items():
@@ -56,7 +56,7 @@ def _points(history: list[Metrics], key: str) -> list[tuple[float, float]]:
 
 
 def _series_order(match: re.Match[str]) -> tuple[int, int]:
-    """Series come in the pattern's order, and phases in the order in which they happen."""
+    """Sorts series in the pattern's order, and phases in the order in which they happen."""
     name = match.string.partition("/")[2]
     return match.lastindex or 0, PHASES.index(name) if name in PHASES else len(PHASES)
 

@@ -28,7 +28,7 @@ class PartCounts:
 
 
 class RunCounter:
-    """Reads a part once, and again only if it was replaced."""
+    """Counts a run's episodes, failures and dropped groups. It reads a part again only if that was replaced."""
 
     def __init__(self) -> None:
         self._known: dict[Path, tuple[Stamp, PartCounts]] = {}
@@ -36,7 +36,7 @@ class RunCounter:
         self._lock = threading.Lock()
 
     def count(self, path: Path) -> PartCounts | None:
-        """None for a part that cannot be read."""
+        """The counts of one part, or None if it cannot be read."""
         with self._lock:
             current = stamp(path)
             if path not in self._known or self._known[path][0] != current:
@@ -91,7 +91,7 @@ class RunCounter:
 
 
 def stamp(path: Path) -> Stamp:
-    """Changes when the file does."""
+    """A file's inode, size and modification time, which change when the file does."""
     try:
         status = path.stat()
     except OSError:

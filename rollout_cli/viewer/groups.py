@@ -1,4 +1,4 @@
-"""A group's records in the shape that the page draws."""
+"""Converts a group's records to the JSON that the page draws."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ COLUMNS = (*GROUP_COLUMNS, *EPISODE_COLUMNS, *ROW_COLUMNS, *TURN_COLUMNS, "rewar
 
 
 def describe_group(records: list[Record], passing: Container[int] | None, text: TokenText | None) -> dict[str, Any]:
-    """`passing` has the samples that pass the filters. None is for all."""
+    """Converts one group's records. `passing` has the samples that pass the filters, and None means all."""
     task = _parse(records[0].get("task"))
     fields = task if isinstance(task, dict) else {} if task is None else {"task": task}
     return {
@@ -60,7 +60,7 @@ def _row(record: Record, text: TokenText | None) -> dict[str, Any]:
 
 
 def _segments(record: Record, length: int) -> list[dict[str, Any]]:
-    """The stretches of a row that the model read, and the turns that it sampled."""
+    """Splits a row into masked segments and sampled turns."""
     mask = record.get("loss_mask") or [0] * length
     columns = (record.get(name) or () for name in TURN_COLUMNS)
     turns = {end: {"turn": number, "reward": reward} for end, number, reward in itertools.zip_longest(*columns)}

@@ -1,4 +1,4 @@
-"""Puts the page together. It is one document, whether served or saved, and may run only its own script."""
+"""Assembles the page. It is one document, whether served or saved, and may run only its own script."""
 
 import base64
 import hashlib
@@ -11,7 +11,7 @@ SIGNATURE = '<meta name="generator" content="rollout view">'
 
 
 def render_page(saved_run: bytes | None = None) -> bytes:
-    """With `saved_run`, which is JSON, the page shows that and asks no server."""
+    """Renders the HTML page. With `saved_run`, which is JSON, the page embeds that and needs no server."""
     script, style = "\n".join(['"use strict";', *map(_read, SCRIPTS)]), _read("style.css")
     server = "none" if saved_run else "self"
     policy = (

@@ -18,7 +18,7 @@ BATCH_ROWS = 1024
 
 
 class Part:
-    """One open file. Everything read from it agrees, even if the run replaces the part meanwhile."""
+    """One open Parquet part. Reads from it are consistent, even if the run replaces the part meanwhile."""
 
     def __init__(self, file: pq.ParquetFile) -> None:
         self._file = file
@@ -31,7 +31,7 @@ class Part:
         )
 
     def columns(self, *names: str) -> dict[str, NDArray[Any]]:
-        """Whole columns of short values. One that the part lacks is all None."""
+        """Reads whole columns of short values. A column that the part lacks is all None."""
         table = self._file.read([name for name in names if name in self._names], use_threads=False)
         return {
             name: _as_array(table[name]) if name in self._names else np.full(self.rows, None, object) for name in names

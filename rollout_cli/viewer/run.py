@@ -1,4 +1,4 @@
-"""Answers the page's questions about a run folder. It only reads, and takes no lock."""
+"""Reads a run folder for the page's API. It never writes, and takes no lock."""
 
 import os
 import tomllib
@@ -24,7 +24,7 @@ PAGE_TOKENS = 100_000
 
 
 class Cursor(msgspec.Struct, frozen=True):
-    """Where a page starts. Unlike a page number, it stays put while the run adds parts."""
+    """Where a page of groups starts. Unlike a page number, it stays valid while the run adds parts."""
 
     part: str | None = None
     row: int = 0
@@ -43,7 +43,7 @@ class Run:
         self._token_text: TokenText | None = None
 
     def parts(self, until: Event | None = None) -> Iterator[Path]:
-        """Newest first. `until` ends a scan whose answer nobody waits for any more."""
+        """Yields the run's parts, newest first. Setting `until` cancels a scan that nobody waits for any more."""
         numbered = (path for path in saved_parts(self.folder) if path.name.partition("-")[0].isdecimal())
         for path in sorted(numbered, key=_order, reverse=True):
             if until and until.is_set():
@@ -56,7 +56,7 @@ class Run:
         return self._token_text
 
     def revision(self) -> dict[str, str]:
-        """Values that change when the metrics do, and when the parts do."""
+        """Fingerprints of the metrics and of the parts, which change when those do."""
         try:
             # A replaced part is a new file, and a listing tells that without a call for each.
             with os.scandir(self.folder / "trajectories") as entries:
@@ -93,7 +93,10 @@ class Run:
     def _find(
         self, filters: Filters, start: Cursor, until: Event | None
     ) -> Iterator[tuple[Cursor, list[Record], set[int]]]:
-        """Opens only as many parts as the caller consumes, so a first page is as quick for any length of run."""
+        """Yields the matching groups from `start` on.
+
+        It opens only as many parts as the caller consumes, so a first page is as quick for any length of run.
+        """
         for path in self.parts(until):
             if (start.part and _order(path) > _order(Path(start.part))) or not _may_hold(path, filters):
                 continue

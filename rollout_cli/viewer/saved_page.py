@@ -16,12 +16,12 @@ from rollout_cli.viewer.run import Run
 
 MAX_EPISODES = 4000
 MAX_TOKENS = 500_000
-# The two above are aimed at through averages. This one always holds.
+# The two limits above are approximate, from averages. This one is strict.
 MAX_BYTES = 40_000_000
 
 
 def save_page(run: Run, target: Path) -> tuple[int, int]:
-    """Returns how many groups the file holds, and how many the run has."""
+    """Writes the page to `target`, and returns how many groups it holds and how many the run has."""
     try:
         require(
             not target.exists() or _is_saved_page(target),

@@ -15,7 +15,7 @@ JSON_COLUMNS = ("task", "messages")
 
 
 class Filters(msgspec.Struct, frozen=True):
-    """`passes` in static/source.js applies the same rules in a saved page."""
+    """The page's filters on episodes. `passes` in static/source.js applies the same rules in a saved page."""
 
     step: int | None = None
     split: str | None = None
@@ -26,7 +26,7 @@ class Filters(msgspec.Struct, frozen=True):
 
 
 def matching_groups(part: Part, filters: Filters) -> dict[range, set[int]]:
-    """The rows of each such group, and its samples that pass."""
+    """Maps the rows of each group with a passing episode to its samples that pass."""
     exact = {name: value for name in ("step", "status") if (value := getattr(filters, name)) is not None}
     columns = part.columns("group_id", "sample", "reward", *exact)
     passes = np.ones(part.rows, bool)

@@ -29,7 +29,7 @@ HEADERS = {
 
 
 def serve(run: Run, port: int | None, open_browser: bool, announce: Callable[[str], None]) -> None:
-    """Until Ctrl-C."""
+    """Serves the page until Ctrl-C."""
 
     async def keep_serving() -> None:
         async with serving(run, port) as url:
@@ -45,7 +45,7 @@ def serve(run: Run, port: int | None, open_browser: bool, announce: Callable[[st
 
 @asynccontextmanager
 async def serving(run: Run, port: int | None = None) -> AsyncIterator[str]:
-    """Gives the page's URL. Without `port`, it takes a free one."""
+    """Serves the page inside the block, and yields its URL. Without `port`, it takes a free one."""
     try:
         listener = socket.create_server((ADDRESS, port or 0))
     except OSError as error:

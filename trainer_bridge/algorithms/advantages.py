@@ -1,4 +1,4 @@
-"""How much better each sampled token was than expected. Pure functions of tensors."""
+"""Advantage estimators: GAE, GRPO and RLOO, as pure functions of tensors."""
 
 from collections.abc import Callable
 
@@ -31,7 +31,7 @@ def gae(
 
 
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and standard deviation 1 over `mask`, and 0 outside it."""
+    """Normalises `advantages` to mean 0 and standard deviation 1 over `mask`. They are 0 outside it."""
     whitened = torch.zeros_like(advantages)
     whitened[mask] = _standardise(advantages[mask])
     return whitened
@@ -57,7 +57,7 @@ def leave_one_out(rewards: Tensor, group_index: Tensor, episode_index: Tensor) -
 def _within_groups(
     compare: Callable[[Tensor], Tensor], rewards: Tensor, group_index: Tensor, episode_index: Tensor
 ) -> Tensor:
-    """An episode counts once, however many rows it has."""
+    """Applies `compare` to each group's episode rewards. An episode counts once, however many rows it has."""
     advantages = torch.zeros_like(rewards)
     for group in group_index.unique():
         rows = group_index == group

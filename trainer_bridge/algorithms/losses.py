@@ -14,7 +14,7 @@ def clipped_policy_loss(
 
 
 def importance_weights(old_logprobs: Tensor, engine_logprobs: Tensor, correction: str, limit: float) -> Tensor:
-    """How much likelier the trainer finds each token than the engine that sampled it did.
+    """Each token's importance weight: the trainer's probability over that of the engine that sampled it.
 
     "truncate" caps that at `limit`, and "mask" gives 0 to tokens beyond `limit` in either direction.
     """
@@ -26,7 +26,7 @@ def importance_weights(old_logprobs: Tensor, engine_logprobs: Tensor, correction
 
 
 def row_weights(sampled_tokens: Tensor, episode_index: Tensor, average: str) -> Tensor:
-    """The weight of each token of each row: equal for all tokens, or such that all episodes weigh the same."""
+    """The loss weight of each row's tokens: equal for all tokens, or such that all episodes weigh the same."""
     if average == "token":
         return torch.ones(len(sampled_tokens)) / sampled_tokens.sum()
     episodes, episode_of_row = episode_index.unique(return_inverse=True)
@@ -40,6 +40,6 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """Never negative, and its mean over the policy's own samples is KL(policy || reference)."""
+    """The k3 estimator: never negative, and its mean over the policy's own samples is KL(policy || reference)."""
     log_ratio = reference_logprobs - logprobs
     return log_ratio.expm1() - log_ratio

@@ -1,4 +1,4 @@
-"""What a step minimises: which advantages and losses a spec stands for, and how they add up."""
+"""The training objective: the advantages and losses that a `TrainerSpec` selects, and their weighted sum."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -22,7 +22,7 @@ GROUP_ADVANTAGES = {"grpo": grpo, "grpo_unnormalized": grpo_unnormalized, "rloo"
 
 
 class SampledTokens(NamedTuple):
-    """One entry for each sampled token of some whole rows. Only `logprobs` has a gradient."""
+    """The input of a policy loss: an entry for each sampled token of whole rows. Only `logprobs` has a gradient."""
 
     logprobs: Tensor
     old_logprobs: Tensor
@@ -47,7 +47,7 @@ class TokenSelection(Protocol):
 
 
 class Targets(NamedTuple):
-    """What stays fixed during a step. The tensors are shaped like the batch."""
+    """The tensors that stay fixed during a step, shaped like the batch."""
 
     batch: Batch
     old_logprobs: Tensor
@@ -65,7 +65,10 @@ class Objective:
         self.needs_values = spec.algorithm == "ppo" and advantage is None
 
     def targets(self, batch: Batch, old: Tensor, reference_logprobs: Tensor | None) -> Targets:
-        """`old` has the logprobs and values from before the step. Unless `needs_values`, it may be filled later."""
+        """Computes a step's advantages and returns.
+
+        `old` has the logprobs and values from before the step. Unless `needs_values`, it may be filled later.
+        """
         spec, mask = self._spec, batch.loss_mask
         returns = None
         if self.needs_values:
@@ -76,13 +79,16 @@ class Objective:
         return Targets(batch, old[0], old[1], advantages, returns, reference_logprobs)
 
     def token_weights(self, batch: Batch, rows: list[int]) -> Tensor:
-        """Of a whole minibatch, so that no split of it changes the result. Other rows get 0."""
+        """Each token's loss weight in the minibatch of `rows`. Other rows get 0.
+
+        They are normalised over the whole minibatch, so that no split into microbatches changes the result.
+        """
         weights = torch.zeros(len(batch))
         weights[rows] = row_weights(batch.loss_mask[rows].sum(1), batch.episode_index[rows], self._spec.average)
         return weights[:, None].expand(batch.loss_mask.shape)
 
     def terms(self, outputs: Tensor, targets: Targets, micro_batch: TokenSelection) -> dict[str, Tensor]:
-        """Each token's "loss", and what is reported beside it."""
+        """Computes each token's "loss", and the per-token metrics that are reported with it."""
         spec, batch = self._spec, targets.batch
         logprobs, values = outputs
         old_logprobs, advantages = micro_batch.gather(targets.old_logprobs), micro_batch.gather(targets.advantages)

@@ -1,4 +1,4 @@
-"""Groups of trajectories in the shapes of other trainers, as plain data: none of those is imported."""
+"""Exports groups of trajectories in other trainers' formats, as plain data. None of those trainers is imported."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +15,10 @@ from trainer_bridge.batch import Batch, collate, trainable_episodes
 def to_verl(
     groups: Iterable[Group], *, pad_id: int, prompt_length: int | None = None, response_length: int | None = None
 ) -> dict[str, Tensor | np.ndarray]:
-    """For `DataProto.from_single_dict`. The lengths are verl's configured maxima; by default, the batch's."""
+    """Exports groups for verl's `DataProto.from_single_dict`.
+
+    The lengths are verl's configured maxima; by default, the batch's.
+    """
     episodes, batch = _single_rows(list(groups), "verl", pad_id)
     starts, ends = batch.loss_mask.int().argmax(1), batch.attention_mask.sum(1)
     prompt_length = _padded_length(prompt_length, int(starts.max()), "prompt")
@@ -45,7 +48,10 @@ def to_verl(
 
 
 def to_slime(groups: Iterable[Group]) -> list[list[dict[str, Any]]]:
-    """For `Sample.from_dict`: a list for each group, with an entry for each row. An episode's rows share an id."""
+    """Exports groups for slime's `Sample.from_dict`.
+
+    There is a list for each group, with an entry for each row. An episode's rows share an id.
+    """
     exported: dict[str, list[dict[str, Any]]] = {}
     group_indices: dict[str, int] = {}
     index = 0
@@ -74,7 +80,7 @@ def to_slime(groups: Iterable[Group]) -> list[list[dict[str, Any]]]:
 
 
 def to_openrlhf(groups: Iterable[Group]) -> dict[str, Any]:
-    """For `Experience(**...)`. Masks and logprobs leave out the first position, as OpenRLHF's do."""
+    """Exports groups for OpenRLHF's `Experience(**...)`. As there, masks and logprobs omit the first position."""
     groups = list(groups)
     episodes, batch = _single_rows(groups, "OpenRLHF", 0)
     require(
@@ -98,7 +104,7 @@ def to_openrlhf(groups: Iterable[Group]) -> dict[str, Any]:
 
 
 def split_at_response(row: Row) -> tuple[list[int], list[int], list[int], list[float]]:
-    """The ids before the first sampled token, those from there on, and the latter's mask and logprobs."""
+    """Splits a row at its first sampled token: prompt ids, response ids, and the response's mask and logprobs."""
     start, ids = row.version_spans[0].start, row.token_ids.tolist()
     return ids[:start], ids[start:], row.loss_mask[start:].astype(int).tolist(), _over_response(row, row.logprobs)
 
@@ -112,7 +118,7 @@ def require_one_row(episode: Trajectory, trainer: str) -> None:
 
 
 def _over_response(row: Row, logprobs: np.ndarray) -> list[float]:
-    """These trainers pad with 0 under a mask."""
+    """The response's part of `logprobs`, with 0 at masked tokens, as these trainers expect."""
     return list(np.where(row.loss_mask, logprobs, 0)[row.version_spans[0].start :].tolist())
 
 

@@ -25,11 +25,11 @@ EPISODE_TRIES = 3
 
 
 class TrlRollouts:
-    """Plays each prompt once, on engines that it keeps on the trainer's current weights.
+    """A TRL `rollout_func` that runs an episode for each prompt, and keeps the engines on the trainer's weights.
 
     Args:
         client: An open client. Where TRL runs in several processes, only the main one needs it.
-        agent: Plays `{"prompt": prompt}`. By default one turn, with the prompt taken as TRL takes it.
+        agent: Runs on the task `{"prompt": prompt}`. By default one turn, with the prompt taken as TRL takes it.
         tasks: The dataset's rows, if the agent needs their other columns. TRL passes on only the prompts.
         tolerance: Replaces the default of `Client.load_weights`.
     """

@@ -1,4 +1,4 @@
-"""How far the engines' logprobs are from the trainer's, through rounding and through age."""
+"""Metrics of the mismatch between the engines' logprobs and the trainer's, from rounding and from staleness."""
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,10 @@ RATIO_QUANTILES = {"min": 0, "p01": 0.01, "p99": 0.99, "max": 1}
 
 
 def logprob_gap(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[str, float | None]:
-    """On tokens sampled from `version`, the trainer's own. Sizes, not signs: signed errors would cancel."""
+    """Metrics of the logprob gap on tokens sampled from `version`, the trainer's current one.
+
+    They use absolute differences, since signed errors would cancel.
+    """
     require(
         trainer_logprobs.shape == batch.logprobs.shape,
         f"StepResult.logprobs has shape {tuple(trainer_logprobs.shape)}: "
@@ -30,7 +33,7 @@ def logprob_gap(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[st
 
 
 def staleness(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[str, float]:
-    """Over all sampled tokens: their age in versions, and the trainer's probability over the engine's."""
+    """Metrics over all sampled tokens: their age in versions, and the trainer's probability over the engine's."""
     ages = (version - batch.versions[batch.loss_mask]).numpy()
     log_ratio = (trainer_logprobs.detach().cpu().float() - batch.logprobs)[batch.loss_mask].numpy()
     quantiles = np.exp(np.quantile(log_ratio, list(RATIO_QUANTILES.values())).astype(np.float64))

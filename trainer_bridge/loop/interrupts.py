@@ -1,4 +1,4 @@
-"""Lets work that cannot be left half done finish before Ctrl-C takes effect."""
+"""Defers Ctrl-C until work that cannot be left half done has finished."""
 
 import logging
 import signal
@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def uninterrupted(work: str) -> Iterator[None]:
-    """The first SIGINT or SIGTERM is acted on when the block ends, and a second one at once."""
+    """Defers the first SIGINT or SIGTERM until the block ends. A second one takes effect at once."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -48,7 +48,7 @@ class Adapter:
         )
 
     def weights(self) -> dict[str, Tensor]:
-        """By their names in peft's files."""
+        """The adapter's weights, by their names in peft's files."""
         trained = ((name, weight) for name, weight in self._wrapper.named_parameters() if weight.requires_grad)
         return {name.replace(f".{NAME}.", "."): weight for name, weight in trained}
 
@@ -71,7 +71,10 @@ class Adapter:
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
-        """Leaves the starting model. peft's own switch changes `requires_grad`, which FSDP reads only once."""
+        """Disables the adapter inside the block, which leaves the reference model.
+
+        peft's own switch changes `requires_grad`, which FSDP reads only once.
+        """
         try:
             for layer in self._layers:
                 layer.set_scale(NAME, 0)

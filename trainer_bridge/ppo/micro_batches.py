@@ -1,4 +1,4 @@
-"""A minibatch, as the forward passes that one worker makes for it."""
+"""Splits a minibatch into the microbatches that one worker runs."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ IDLE = {0: Sample(np.zeros(2, np.int64), np.zeros(2, np.bool_), 1.0)}
 
 
 class MicroBatch:
-    """Its results are flat: one entry for each sampled token, in row order."""
+    """The rows of one forward pass. Its results are flat: one entry for each sampled token, in row order."""
 
     def __init__(self, batch: Batch, samples: dict[int, Sample], device: torch.device) -> None:
         self._samples = samples or IDLE
@@ -26,7 +26,7 @@ class MicroBatch:
         self.rows = rows[index]
 
     def run(self, policy: Policy) -> Tensor:
-        """Logprobs and values, stacked."""
+        """Runs the forward pass, and returns logprobs and values, stacked."""
         outputs: Tensor = policy(self._samples)
         return outputs
 
@@ -38,7 +38,7 @@ class MicroBatch:
 
 
 class Minibatch:
-    """`parts` are this worker's. The rest is about the whole minibatch, and is the same on every worker."""
+    """The rows of one optimizer step. `micro_batches` are this worker's, and the rest is the same on every worker."""
 
     def __init__(
         self, batch: Batch, rows: list[int], spec: TrainerSpec, worker_group: WorkerGroup, packs: bool

@@ -1,4 +1,4 @@
-"""AdamW with its schedule, and its state as whole tensors by their parameters' names."""
+"""AdamW with its learning-rate schedule, and its state as unsharded tensors by parameter name."""
 
 import math
 from collections import defaultdict
@@ -17,7 +17,7 @@ MAX_SKIPS_IN_A_ROW = 10
 
 
 def learning_rate_share(step: int, spec: TrainerSpec) -> float:
-    """For a training step, counted from 1. The decay reaches its end just after step `decay_steps`."""
+    """The learning-rate multiplier of a training step, counted from 1. The decay ends just after `decay_steps`."""
     if step <= spec.warmup_steps:
         return step / spec.warmup_steps
     if spec.decay == "none" or spec.decay_steps is None:
@@ -40,7 +40,7 @@ class Optimizer:
         self._skips_in_a_row = 0
 
     def step(self, training_step: int) -> dict[str, float]:
-        """Clips the gradients and follows them. If they are not finite, it changes nothing."""
+        """Clips the gradients and takes an optimizer step, or skips it if they are not finite."""
         spec, share = self._spec, learning_rate_share(training_step, self._spec)
         for group, rate in zip(self.adam.param_groups, (spec.learning_rate, spec.value_learning_rate), strict=True):
             group["lr"] = share * rate

@@ -31,7 +31,7 @@ class PackedAttention:
                 continue
             size += new_tokens
             subtree_ends[path] = size
-            # Each block copies its prefix's keys. With as many queries, the copies stay in proportion to the pass.
+            # Each block copies its prefix's keys. With as many queries, the copies stay in proportion to the pack.
             if keys and self._query_counts[-1] + new_tokens <= max(BLOCK_QUERIES, len(path) - new_tokens):
                 keys[-1] = np.union1d(keys[-1], path)
                 self._query_counts[-1] += new_tokens
@@ -47,7 +47,7 @@ class PackedAttention:
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor | None]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """Each is shaped [1, heads, tokens, head size]."""
+        """Computes attention block by block. Each tensor is shaped [1, heads, tokens, head size]."""
         repeats = query.shape[1] // key.shape[1]
 
         def blocks(states: Tensor) -> tuple[Tensor, ...]:
@@ -65,7 +65,10 @@ class PackedAttention:
         return torch.cat(outputs, 2)
 
     def _block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
-        """None stands for a plain causal mask. Layers share them, where a boolean one would be copied by each."""
+        """Each block's additive attention mask, or None for a plain causal one.
+
+        All layers share them, whereas each layer would copy a boolean mask.
+        """
         if (window, dtype) not in self._masks:
             blocks = zip(self._keys.split(self._key_counts), self._query_counts, self._is_one_row, strict=True)
             self._masks[window, dtype] = [
@@ -92,7 +95,7 @@ def packed_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """For `register_attention`."""
+    """The attention function to pass to `register_attention`."""
     require_plain_scores(options)
     with attention_kernels():
         return packed.attend(query, key, value, scaling, window).transpose(1, 2), None

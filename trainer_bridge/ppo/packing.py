@@ -1,4 +1,4 @@
-"""Lays rows out for forward passes, and deals them to the workers. A row here is the token ids that go in."""
+"""Packs rows into microbatches, and balances those over the workers. A row here is its input token ids."""
 
 import heapq
 import math
@@ -15,7 +15,7 @@ MIN_SHARED = 0.25
 
 
 class Pack(NamedTuple):
-    """Rows in one sequence. `paths` has each row's places in it, whose first ones may be other rows' too."""
+    """Rows packed into one sequence. `paths` has each row's indices in it; rows with a shared prefix share those."""
 
     token_ids: np.ndarray
     positions: np.ndarray
@@ -23,14 +23,14 @@ class Pack(NamedTuple):
 
 
 class MicroBatchPlan(NamedTuple):
-    """The rows that go through the model together, and the positions that they take, padding included."""
+    """The rows of one microbatch, and the positions that they take, padding included."""
 
     rows: list[int]
     size: int
 
 
 def pack(rows: Rows, share: bool) -> Pack:
-    """With `share`, the sequence is a prefix tree in depth-first order."""
+    """Packs rows into one sequence. With `share`, that is a prefix tree in depth-first order."""
     token_ids, positions, paths = [], [], {}
     path, size = np.empty(0, np.int64), 0
     for row, shared in _by_prefix(rows, share):
@@ -43,13 +43,13 @@ def pack(rows: Rows, share: bool) -> Pack:
 
 
 def split_packed(rows: Rows, budget: int, workers: int, share: bool) -> list[MicroBatchPlan]:
-    """Passes of even size, and as few as keep each within `budget`. A longer row goes alone."""
+    """Splits rows into packed microbatches of even size, as few as `budget` allows. A longer row goes alone."""
     order = _by_prefix(rows, share)
     total = sum(min(len(rows[row]) - shared, budget) for row, shared in order)
     count = workers * math.ceil(total / budget / workers)
     while not (assigned := _balance(_prefix_groups(rows, order, math.ceil(total / count)), count, budget)):
         count += workers * math.ceil(count / workers / 32)
-    # Families that meet in a pass may share a prefix too.
+    # Groups that land in one microbatch may share a prefix too.
     return [
         MicroBatchPlan(members, len(pack({row: rows[row] for row in members}, share).token_ids))
         for members in assigned
@@ -58,7 +58,7 @@ def split_packed(rows: Rows, budget: int, workers: int, share: bool) -> list[Mic
 
 
 def split_padded(rows: Rows, budget: int, workers: int) -> list[MicroBatchPlan]:
-    """Passes of rows of like length, for models that cannot be packed."""
+    """Splits rows into padded microbatches of similar lengths, for models that cannot be packed."""
     if workers > 1:
         budget = min(budget, sum(map(len, rows.values())) // workers)
     assigned: list[list[int]] = []
@@ -71,18 +71,18 @@ def split_padded(rows: Rows, budget: int, workers: int) -> list[MicroBatchPlan]:
 
 
 def in_rounds(plans: Sequence[MicroBatchPlan], workers: int) -> list[list[MicroBatchPlan]]:
-    """One pass for each worker in each round. Workers wait for each other, so like sizes go together."""
+    """Gives each worker one microbatch in each round. Workers wait for each other, so similar sizes go together."""
     ordered = sorted(plans, key=lambda plan: -plan.size) + [MicroBatchPlan([], 0)] * (-len(plans) % workers)
     return [ordered[start : start + workers] for start in range(0, len(ordered), workers)]
 
 
 def positions_spent(plans: Sequence[MicroBatchPlan], workers: int) -> int:
-    """A worker that waits for a larger pass spends positions, as padding does."""
+    """The positions that all workers spend. Waiting for a larger microbatch counts, as padding does."""
     return sum(workers * in_round[0].size for in_round in in_rounds(plans, workers))
 
 
 def _by_prefix(rows: Rows, share: bool) -> list[tuple[int, int]]:
-    """Each row, with the length of the prefix that it takes from the one before."""
+    """Sorts the rows, and pairs each with the length of the prefix that it shares with the one before."""
     order, earlier = [], np.empty(0, np.int64)
     for row in sorted(rows, key=lambda row: rows[row].tobytes()):
         ids = rows[row]
@@ -93,7 +93,7 @@ def _by_prefix(rows: Rows, share: bool) -> list[tuple[int, int]]:
 
 
 def _prefix_groups(rows: Rows, order: Sequence[tuple[int, int]], limit: int) -> list[MicroBatchPlan]:
-    """Runs of rows that share prefixes, cut so that they can be dealt evenly."""
+    """Groups consecutive rows that share prefixes, up to `limit` positions so that the groups can be balanced."""
     groups: list[MicroBatchPlan] = []
     for row, shared in order:
         if shared and (size := groups[-1].size + len(rows[row]) - shared) <= limit:
@@ -104,7 +104,7 @@ def _prefix_groups(rows: Rows, order: Sequence[tuple[int, int]], limit: int) -> 
 
 
 def _balance(groups: Sequence[MicroBatchPlan], count: int, budget: int) -> list[list[int]] | None:
-    """The largest first, each to the emptiest of `count` passes. None if they do not fit."""
+    """Assigns the groups, largest first, to the emptiest of `count` microbatches. None if they do not fit."""
     assigned: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for group in sorted(groups, key=lambda group: -group.size):

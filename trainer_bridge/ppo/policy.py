@@ -36,12 +36,12 @@ class Sample(NamedTuple):
 
 
 def read_model(model: str | Path) -> Any:
-    """In float32: steps of RL's size vanish when they are added to half-precision weights."""
+    """Loads a model in float32, since updates of RL's size vanish when they are added to half-precision weights."""
     return read_causal_model(model, dtype=torch.float32)
 
 
 class Policy(nn.Module):
-    """`packs` says whether rows are packed, which not every model allows."""
+    """A causal language model with a value head. `packs` says whether rows are packed, which not every model allows."""
 
     def __init__(self, model: Any, compute_dtype: torch.dtype, packing: bool, share_prefixes: bool) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class Policy(nn.Module):
         return [module for module in self.model.modules() if type(module).__name__ in names]
 
     def checkpoint_layers(self) -> None:
-        """Not transformers' own switch, which works only in training mode, with dropout on."""
+        """Turns on gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""
         require(self.layers, f"{type(self.model).__name__} names no layers: unset gradient_checkpointing")
         for layer in self.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -75,11 +75,12 @@ class Policy(nn.Module):
         require(
             length <= (self._rope_length or length),
             f"a row has {length} tokens. Past {self._rope_length}, this model's position encoding depends on the other "
-            f"rows of a pass, which would spoil its logprobs: set engine.max_model_len to {self._rope_length}",
+            "rows of a microbatch, which would spoil its logprobs: "
+            f"set engine.max_model_len to {self._rope_length}",
         )
 
     def forward(self, samples: Mapping[int, Sample]) -> Tensor:
-        """For each sampled token, in the samples' order: its logprob, and below, the value of the state before it."""
+        """Stacks each sampled token's logprob, and the value of the state before it, in the samples' order."""
         device, dtype = self.value_head.weight.device, self._compute_dtype
         inputs, paths = self._lay_out({row: sample.token_ids[:-1] for row, sample in samples.items()}, device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
@@ -106,7 +107,7 @@ class Policy(nn.Module):
     def _lay_out(
         self, rows: Mapping[int, np.ndarray], device: torch.device
     ) -> tuple[dict[str, Any], dict[int, np.ndarray]]:
-        """The model's arguments, and each row's places in its flattened output."""
+        """Builds the model's inputs, and each row's indices in its flattened output."""
         if self.packs:
             packed = pack(rows, self._share_prefixes)
             token_ids, positions = torch.from_numpy(np.stack([packed.token_ids, packed.positions])).to(device)
@@ -119,7 +120,10 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def _choose_layout(self, packing: bool) -> None:
-        """`forward` bypasses the model's own head and attention, so it is compared with those once."""
+        """Chooses packed or padded rows, and checks `forward` once against the model's own head and attention.
+
+        `forward` bypasses both.
+        """
         rows = torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8, 9], [9, 8, 7, 6, 5, 4]])
         logits = self.model(input_ids=rows, use_cache=False).logits[:, :-1]
         expected = logits.log_softmax(-1).gather(2, rows[:, 1:, None]).flatten()

@@ -1,4 +1,4 @@
-"""A policy as a Hugging Face folder, whatever the number of workers that hold it."""
+"""Saves and loads a policy as a Hugging Face folder, for any number of workers."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ VALUE_HEAD_FILE = "value_head/weights.safetensors"
 
 
 class PolicyFiles:
-    """With an adapter, the folder holds only that, and names the model that it adapts."""
+    """Saves and loads the policy. With an adapter, the folder holds only that, and names its base model."""
 
     def __init__(self, policy: Policy, adapter: Adapter | None, tokenizer: Any, worker_group: WorkerGroup) -> None:
         self._policy = policy

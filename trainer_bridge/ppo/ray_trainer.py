@@ -41,7 +41,7 @@ class _Worker:
         return list(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
 
     def start(self, spec: TrainerSpec, rank: int, gpu_ids: list[str], rendezvous: str, code: _Code) -> None:
-        # Each worker sees the whole team's GPUs, so that NCCL can connect them directly.
+        # Each worker sees all the workers' GPUs, so that NCCL can connect them directly.
         os.environ.update(LOOPBACK_COLLECTIVES, CUDA_VISIBLE_DEVICES=",".join(gpu_ids))
         torch.set_num_threads(spec.threads or 1)
         if on_gpu := torch.cuda.is_available():
@@ -61,10 +61,10 @@ class _Worker:
 
 
 class RayTrainer:
-    """A `Trainer`. Use it with `with`, inside `launch()` or `ray_cluster()`. It loads in the background.
+    """Runs `PPOTrainer` in Ray actors. Use it with `with`, inside `launch()` or `ray_cluster()`.
 
-    With `gpu_ids`, such as a launched fleet's, its workers run on those GPUs and reserve none of their own.
-    `advantage` and `policy_loss` are those of `PPOTrainer`.
+    It is a `Trainer`, and loads in the background. With `gpu_ids`, such as a launched fleet's, its workers are
+    colocated on those GPUs and reserve none themselves. `advantage` and `policy_loss` are those of `PPOTrainer`.
     """
 
     def __init__(

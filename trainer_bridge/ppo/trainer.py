@@ -1,4 +1,4 @@
-"""The built-in trainer. Every algorithm, and every number of workers, takes these same steps."""
+"""The built-in trainer, with one code path for every algorithm and any number of workers."""
 
 import json
 import random
@@ -73,9 +73,9 @@ class PPOTrainer:
         others = self._minibatch(batch, sorted(set(range(len(batch))) - set(first.rows))).micro_batches
         with self._loaded():
             reference = self._reference_logprobs(batch, [*first.micro_batches, *others]) if self._tracks_kl else None
-            # The first minibatch sees the old weights anyway, so its passes also serve as their evaluation.
+            # The first minibatch sees the old weights anyway, so its forward passes also give its old logprobs.
             if self._objective.needs_values:
-                # But GAE needs every value before the first gradient, and only one pass can wait for that.
+                # But GAE needs every value before the first gradient, and only one microbatch's graph is kept.
                 old = self._evaluate(self.policy, batch, [*first.micro_batches[1:], *others])
                 first.micro_batches[0].scatter(first_outputs := first.micro_batches[0].run(self.policy), old)
                 self._worker_group.all_reduce(old)
@@ -123,7 +123,10 @@ class PPOTrainer:
         self._steps = json.loads(Path(folder, STATE_FILE).read_text())["steps"]
 
     def _draw_minibatches(self, batch: Batch) -> Iterator[list[int]]:
-        """An episode's rows stay together, and so do a group's episodes where they can, for their shared prompt."""
+        """Yields the rows of each minibatch of each epoch.
+
+        An episode's rows stay together, and so do a group's episodes where they can, for their shared prompt.
+        """
         groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for row, (group, episode) in enumerate(torch.stack([batch.group_index, batch.episode_index], 1).tolist()):
             groups[group][episode].append(row)
@@ -139,7 +142,7 @@ class PPOTrainer:
 
     @torch.no_grad()
     def _evaluate(self, policy: Policy, batch: Batch, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        """The logprobs and the values of this worker's `parts`, each shaped like the batch."""
+        """Computes logprobs and values for this worker's `micro_batches`, each shaped like the batch."""
         outputs = torch.zeros(2, *batch.token_ids.shape)
         for micro_batch in micro_batches:
             micro_batch.scatter(micro_batch.run(policy), outputs)
@@ -158,7 +161,7 @@ class PPOTrainer:
         first_outputs: Tensor | None = None,
         record_in: Tensor | None = None,
     ) -> dict[str, float]:
-        """One optimizer step on the minibatch's mean loss, however its rows are split up."""
+        """Takes one optimizer step on the minibatch's mean loss, however its rows are split up."""
         token_weights = self._objective.token_weights(targets.batch, minibatch.rows)
         means: dict[str, float] = defaultdict(float)
         try:
@@ -193,7 +196,10 @@ class PPOTrainer:
             self._offload()
 
     def _offload(self) -> None:
-        """The weights stay on the GPU: updates are checked against them while the engines are awake."""
+        """Moves the optimizer state and the reference model off the GPU, if the spec asks for that.
+
+        The weights stay: updates are checked against them while the engines are awake.
+        """
         if self.spec.offload:
             self._move_idle_state(self._idle_device)
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The workers that share a model through FSDP2. A single worker is a team too, so there is one code path."""
+"""The workers that shard a model with FSDP2. A single worker is a group too, so there is one code path."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from rollout.errors import require
 
 
 class WorkerGroup:
-    """Every worker must make the same calls, in the same order."""
+    """Sharding and collectives for the trainer's workers. Each must make the same calls, in the same order."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         require(
@@ -39,10 +39,11 @@ class WorkerGroup:
         fully_shard(root, mesh=self._mesh, reshard_after_forward=True)
 
     def backward(self, loss: Tensor) -> None:
-        """Adds the gradient of the sum of the workers' losses. FSDP would take their mean."""
+        """Accumulates the gradient of the sum of the workers' losses. FSDP alone would take their mean."""
         (loss * self.size).backward()
 
     def all_reduce(self, tensor: Tensor) -> None:
+        """Sums `tensor` over the workers, in place."""
         if self.size > 1:
             total = tensor.to(self.device)
             dist.all_reduce(total)
@@ -59,7 +60,7 @@ class WorkerGroup:
         return dict(totals)
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-        """The whole tensors, for the first worker to write. The others get None."""
+        """Gathers the unsharded tensors on rank 0, which writes them. The other ranks get None."""
         gathered = {}
         for name, tensor in tensors.items():
             full = full_tensor(tensor.detach().to(self.device))
@@ -73,7 +74,7 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 
 def shard_like(full: Tensor, weight: Tensor) -> Tensor:
-    """This worker's part of a tensor that every worker has read."""
+    """This worker's shard of `full`, which every worker has read, sharded like `weight`."""
     # A copy, or the file would stay mapped, and its space taken, after it is deleted.
     full = full.to(weight.device, copy=True)
     if not isinstance(weight, DTensor):

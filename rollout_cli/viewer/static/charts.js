@@ -2,8 +2,8 @@
 
 const COLOURS = ["#2f6fde", "#e8833a", "#2a9d78", "#9a62d0", "#d1557a", "#8a8f2a", "#3aa6c4", "#8b6f5a"];
 const PLOT = { height: 128, left: 44, right: 10, top: 8, bottom: 20 };
-const MOST_BARS = 100;
-const MOST_DOTS = 30;
+const MAX_BARS = 100;
+const MAX_DOTS = 30;
 
 const colour = (index) => COLOURS[index % COLOURS.length];
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
@@ -62,7 +62,7 @@ function drawCurves(series, steps, width) {
   for (const [index, { points }] of [...series.entries()].reverse()) {
     const placed = thinned(points, Math.max(1, width / 3)).map(([step, value]) => [plot.x(step).toFixed(1), plot.y(value).toFixed(1)]);
     plot.svg.append(shape("polyline", { class: "curve", points: placed.join(" "), stroke: colour(index) }));
-    if (points.length > MOST_DOTS) continue;
+    if (points.length > MAX_DOTS) continue;
     for (const [cx, cy] of placed) plot.svg.append(shape("circle", { cx, cy, r: 2, fill: colour(index) }));
   }
   return plot;
@@ -70,7 +70,7 @@ function drawCurves(series, steps, width) {
 
 // In a long run, a bar is the mean of several steps.
 function drawBars(series, steps, width) {
-  const size = Math.ceil(steps.length / MOST_BARS);
+  const size = Math.ceil(steps.length / MAX_BARS);
   const bars = [];
   for (let start = 0; start < steps.length; start += size) {
     const barSteps = steps.slice(start, start + size);
