@@ -1,4 +1,4 @@
-"""Draws each request's next token from its own random numbers, so that its batch has no say in it."""
+"""Samples each request's next token from its own random numbers, so that the result does not depend on the batch."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ BLOCK = 256
 def sample(
     logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[tuple[float, float]]
 ) -> tuple[list[int], list[float]]:
-    """A token for each row, and its logprob in the distribution that it was drawn from."""
+    """Samples a token for each row, and returns it with its logprob in the distribution that it was drawn from."""
     temperatures = torch.tensor([sampling.temperature or 1.0 for sampling in settings], device=logits.device)
     scaled = logits.float() / temperatures[:, None]
     for row, sampling in enumerate(settings):
@@ -27,7 +27,7 @@ def sample(
 
 
 def _truncate(logits: Tensor, sampling: Sampling) -> None:
-    """In vLLM's order: min-p, top-k, then top-p among what is left."""
+    """Truncates `logits` in place, in vLLM's order: min-p, top-k, then top-p among what is left."""
     ranked, order = logits.sort(descending=True)
     ranked[(ranked - ranked[0]).exp() < sampling.min_p] = -torch.inf
     if sampling.top_k:
@@ -41,14 +41,14 @@ def _truncate(logits: Tensor, sampling: Sampling) -> None:
 def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     # First a block, then a token in it. One pass over the whole vocabulary would have so many boundaries
     # that rounding, which does depend on the batch, would often change a seeded draw.
-    rows, width = probabilities.shape
-    if width % BLOCK:
-        probabilities = torch.nn.functional.pad(probabilities, (0, -width % BLOCK))
+    rows, vocab_size = probabilities.shape
+    if vocab_size % BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, -vocab_size % BLOCK))
     blocks = probabilities.view(rows, -1, BLOCK)
     block = _invert(blocks.sum(-1), uniforms[:, 0])
     offset = _invert(blocks[torch.arange(rows, device=block.device), block], uniforms[:, 1])
     # Only a row of NaN can point past the end, and its logprob then says so.
-    return (block * BLOCK + offset).clamp(max=width - 1)
+    return (block * BLOCK + offset).clamp(max=vocab_size - 1)
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Starts a server as a supervised process group, and knows when it is ready."""
+"""Starts a server as a supervised process group, and waits until it is ready."""
 
 import contextlib
 import http.client
@@ -42,7 +42,7 @@ class ServerProcess:
 
     def wait_until_ready(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while not (self._answers() and self._owns_port()):
+        while not (self._is_healthy() and self._owns_port()):
             if report := self.exit_report():
                 raise LaunchError(f"while starting, it {report}")
             if time.monotonic() > deadline:
@@ -52,7 +52,7 @@ class ServerProcess:
             time.sleep(POLL_SECONDS)
 
     def exit_report(self) -> str | None:
-        """None while the server runs."""
+        """Describes how the server exited, or returns None while it runs."""
         code = self._process.poll()
         return None if code is None else f"exited with code {code}. {self.log_tail()}"
 
@@ -75,7 +75,7 @@ class ServerProcess:
         causes = [line for line in earlier if "Error: " in line][-1:]
         return "\n".join([f"The end of {self._log}:", *causes, *(["..."] if earlier else []), *tail])
 
-    def _answers(self) -> bool:
+    def _is_healthy(self) -> bool:
         connection = http.client.HTTPConnection(self._host, self.port, timeout=5)
         try:
             connection.request("GET", "/health")
@@ -86,7 +86,7 @@ class ServerProcess:
             connection.close()
 
     def _owns_port(self) -> bool:
-        """Another server may have taken the port since it was chosen."""
+        """Whether this server is the one that listens on the port. Another may have taken it since it was chosen."""
         with contextlib.suppress(psutil.Error):
             leader = psutil.Process(self.pid)
             return any(
@@ -115,7 +115,7 @@ def start_server(
     port: int | None = None,
     host: str = HOST,
 ) -> ServerProcess:
-    """A ready server. Engines also pick ports of their own, so any clash of ports leads to another try."""
+    """Starts a server and waits until it is ready. Engines also pick ports themselves, so any port clash is retried."""
     tries_left = PORT_TRIES
     while True:
         chosen = free_port(port or 0, host)

@@ -35,14 +35,17 @@ class _SleepState(msgspec.Struct):
     is_sleeping: bool
 
 
-class _Offer(msgspec.Struct):
+class _Capabilities(msgspec.Struct):
     protocol: int
     encodings: list[str] = []
     features: list[str] = []
 
 
 def sampling_fields(request: Request) -> dict[str, Any]:
-    """Neutral values are sent too: an engine may fill what is left out from the model's own defaults."""
+    """vLLM's sampling parameters for a request.
+
+    Neutral values are sent too: an engine may fill what is left out from the model's own defaults.
+    """
     sampling = request.sampling
     return {
         "n": 1,
@@ -66,7 +69,7 @@ def sampling_fields(request: Request) -> dict[str, Any]:
 
 
 class VllmDialect(Dialect):
-    """What every route to vLLM shares."""
+    """The base of the vLLM dialects, with the control routes that they share."""
 
     _checks_replies = True
 
@@ -131,7 +134,7 @@ class VllmDialect(Dialect):
             await self._link.post("/wake_up")
 
     async def _unload_adapter(self) -> None:
-        # Asked anew, because an earlier update may have been cut off half-way.
+        # Asked again, because an earlier update may have been cut off half-way.
         if any(card.id == ADAPTER_NAME for card in await openai.read_model_cards(self._link)):
             await self._link.command("/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
         self._has_adapter = False
@@ -196,14 +199,14 @@ class CompactDialect(GenerateDialect):
 
     @classmethod
     async def open(cls, link: Link, preferences: Preferences) -> Self | None:
-        offer = await link.get(cls.route, _Offer)
-        if offer is None or offer.protocol != 1:
+        capabilities = await link.get(cls.route, _Capabilities)
+        if capabilities is None or capabilities.protocol != 1:
             return None
-        encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in offer.encodings]
+        encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in capabilities.encodings]
         dialect = await super(GenerateDialect, cls).open(link, preferences) if encodings else None
         if dialect:
-            dialect.encoding, dialect.features = encodings[0], offer.features
-            dialect.flushes = "flush" in offer.features
+            dialect.encoding, dialect.features = encodings[0], capabilities.features
+            dialect.flushes = "flush" in capabilities.features
         return dialect
 
     def encode(self, request: Request) -> bytes:

@@ -1,4 +1,4 @@
-"""How much better each sampled token was than expected. Pure functions of tensors."""
+"""Advantage estimators: GAE, GRPO and RLOO, as pure functions of tensors."""
 
 from collections.abc import Callable
 
@@ -18,12 +18,12 @@ def gae(
     """
     advantages = torch.zeros_like(values)
     # After the last token, the reward stands where the discounted value of the next state would.
-    on_the_way = torch.zeros_like(values) if turn_rewards is None else turn_rewards
-    future_value = rewards.to(values.dtype) - on_the_way.sum(1)
+    token_rewards = torch.zeros_like(values) if turn_rewards is None else turn_rewards
+    future_value = rewards.to(values.dtype) - token_rewards.sum(1)
     future_advantage = torch.zeros_like(future_value)
     for position in reversed(mask.any(0).nonzero()[:, 0].tolist()):
         sampled, value = mask[:, position], values[:, position]
-        advantage = on_the_way[:, position] + future_value - value + future_advantage
+        advantage = token_rewards[:, position] + future_value - value + future_advantage
         advantages[:, position] = advantage.where(sampled, 0)
         future_value = (gamma * value).where(sampled, future_value)
         future_advantage = (gamma * lam * advantage).where(sampled, future_advantage)
@@ -31,7 +31,7 @@ def gae(
 
 
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and standard deviation 1 over `mask`, and 0 outside it."""
+    """Normalises `advantages` to mean 0 and standard deviation 1 over `mask`. They are 0 outside it."""
     whitened = torch.zeros_like(advantages)
     whitened[mask] = _standardise(advantages[mask])
     return whitened
@@ -50,14 +50,14 @@ def grpo_unnormalized(rewards: Tensor, group_index: Tensor, episode_index: Tenso
 def leave_one_out(rewards: Tensor, group_index: Tensor, episode_index: Tensor) -> Tensor:
     """For each row, its episode's reward minus the mean of the group's other episodes."""
     return _within_groups(
-        lambda own: _centre(own) * len(own) / max(1, len(own) - 1), rewards, group_index, episode_index
+        lambda group: _centre(group) * len(group) / max(1, len(group) - 1), rewards, group_index, episode_index
     )
 
 
 def _within_groups(
     compare: Callable[[Tensor], Tensor], rewards: Tensor, group_index: Tensor, episode_index: Tensor
 ) -> Tensor:
-    """An episode counts once, however many rows it has."""
+    """Applies `compare` to each group's episode rewards. An episode counts once, however many rows it has."""
     advantages = torch.zeros_like(rewards)
     for group in group_index.unique():
         rows = group_index == group

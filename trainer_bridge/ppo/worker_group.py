@@ -1,4 +1,4 @@
-"""The workers that share a model through FSDP2. A single worker is a team too, so there is one code path."""
+"""The workers that shard a model with FSDP2. A single worker is a group too, so there is one code path."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rollout.errors import require
 
 
-class Team:
-    """Every worker must make the same calls, in the same order."""
+class WorkerGroup:
+    """Sharding and collectives for the trainer's workers. Each must make the same calls, in the same order."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         require(
@@ -39,41 +39,42 @@ class Team:
         fully_shard(root, mesh=self._mesh, reshard_after_forward=True)
 
     def backward(self, loss: Tensor) -> None:
-        """Adds the gradient of the sum of the workers' losses. FSDP would take their mean."""
+        """Accumulates the gradient of the sum of the workers' losses. FSDP alone would take their mean."""
         (loss * self.size).backward()
 
-    def add_up(self, own: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sums `tensor` over the workers, in place."""
         if self.size > 1:
-            total = own.to(self.device)
+            total = tensor.to(self.device)
             dist.all_reduce(total)
-            own.copy_(total)
+            tensor.copy_(total)
 
-    def totals(self, own: Mapping[str, float]) -> dict[str, float]:
-        everyones: list[Any] = [own] * self.size
+    def sum_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        gathered: list[Any] = [metrics] * self.size
         if self.size > 1:
-            dist.all_gather_object(everyones, own)
+            dist.all_gather_object(gathered, metrics)
         totals: dict[str, float] = defaultdict(float)
-        for figures in everyones:
-            for name, value in figures.items():
+        for worker_metrics in gathered:
+            for name, value in worker_metrics.items():
                 totals[name] += value
         return dict(totals)
 
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-        """The whole tensors, for the first worker to write. The others get None."""
+        """Gathers the unsharded tensors on rank 0, which writes them. The other ranks get None."""
         gathered = {}
         for name, tensor in tensors.items():
-            full = whole(tensor.detach().to(self.device))
+            full = full_tensor(tensor.detach().to(self.device))
             if not self.rank:
                 gathered[name] = full.cpu()
         return None if self.rank else gathered
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def shard_like(full: Tensor, weight: Tensor) -> Tensor:
-    """This worker's part of a tensor that every worker has read."""
+    """This worker's shard of `full`, which every worker has read, sharded like `weight`."""
     # A copy, or the file would stay mapped, and its space taken, after it is deleted.
     full = full.to(weight.device, copy=True)
     if not isinstance(weight, DTensor):

@@ -1,4 +1,4 @@
-"""One request inside the engine: its tokens, when it ends, and what has been sent of it."""
+"""The state of one request inside the engine: its tokens, its stop conditions, and what has been sent so far."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ from rollout.sampling import Sampling
 MAX_CHARACTER_BYTES = 4
 
 
-class Piece(NamedTuple):
-    """What a job has produced since its last piece. The last one has a `finish_reason`."""
+class OutputDelta(NamedTuple):
+    """A request's output since its previous delta. The last one has a `finish_reason`."""
 
     token_ids: list[int]
     logprobs: list[float]
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     stop_reason: str | int | None
 
 
-class Job:
+class RequestState:
     def __init__(
         self,
         request_id: str,
@@ -33,7 +33,7 @@ class Job:
         tokenizer: Any,
         wants_text: bool,
         flush_tokens: int | None,
-        deliver: Callable[[Piece | Exception], object],
+        deliver: Callable[[OutputDelta | Exception], object],
     ) -> None:
         self.request_id = request_id
         self.prompt = prompt
@@ -108,7 +108,7 @@ class Job:
         self._sent_tokens = len(self.token_ids)
         self.finished = finish_reason is not None
         self._deliver(
-            Piece(self.token_ids[new], self._logprobs[new], self._labels[new], text, finish_reason, stop_reason)
+            OutputDelta(self.token_ids[new], self._logprobs[new], self._labels[new], text, finish_reason, stop_reason)
         )
 
     def _new_text(self, finish_reason: str | None, stop_reason: str | int | None) -> str:
