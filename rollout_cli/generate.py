@@ -89,8 +89,8 @@ def run_generation(config: GenerateConfig, out: Path) -> None:
     tasks, settings = reader.read(config.sources), config.as_saved()
     with ExitStack() as stack:
         run = stack.enter_context(RunFolder(out, settings, run_identity("generate", settings, tasks, {})))
-        job = Job(run, tasks[: config.limit], config.pass_reward)
-        if job.remaining:
+        generation = GenerationRun(run, tasks[: config.limit], config.pass_reward)
+        if generation.remaining:
             run.write_config()
             client = Client(
                 fleet or stack.enter_context(launch(config.engine, log_dir=run.logs)),
@@ -100,11 +100,11 @@ def run_generation(config: GenerateConfig, out: Path) -> None:
                 send_seeds=config.send_seeds,
             )
             runner = GroupRunner(client, agent, config.group_size, config.sampling, config.seed, EPISODE_TIMEOUT)
-            stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(job.generate(runner))
-        job.report()
+            stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(generation.generate(runner))
+        generation.report()
 
 
-class Job:
+class GenerationRun:
     """Runs the tasks that `run` does not hold yet. A group in which every episode failed is run again."""
 
     def __init__(self, run: RunFolder, tasks: Sequence[Task], pass_reward: float) -> None:

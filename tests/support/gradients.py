@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import load_file
 
-from engine_launcher.conformance.models import WIDTH
+from engine_launcher.conformance.models import VOCAB_SIZE
 from tests.support.trajectories import completion, episode, row
 from trainer_bridge import TrainerSpec, collate
 
@@ -45,7 +45,7 @@ def uneven_batch(seed=0, groups=4):
     rng = random.Random(seed)
 
     def ids(most, least=1):
-        return rng.choices(range(WIDTH), k=rng.randint(least, most))
+        return rng.choices(range(VOCAB_SIZE), k=rng.randint(least, most))
 
     system, batch = ids(12, 12), []
     for group in range(groups):

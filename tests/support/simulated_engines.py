@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from uvloop import new_event_loop
 
-ROWS, WIDTH = 61, 384
+ROWS, VOCAB_SIZE = 61, 384
 CORRUPTIONS = {
     "not_json": lambda line: line[:40] + b"\x00" + line[40:],
     "short_logprobs": lambda line: line.replace(b'"logprobs":"', b'"logprobs":"AAAAAAAAAAAAAAAA'),
@@ -34,7 +34,7 @@ UPDATE_FAULTS = ("update_breaks", "update_ignored", "update_hangs")
 
 
 def logits_of(version):
-    return np.random.default_rng(version).normal(0, 2, (ROWS, WIDTH)).astype(np.float32)
+    return np.random.default_rng(version).normal(0, 2, (ROWS, VOCAB_SIZE)).astype(np.float32)
 
 
 def distributions(logits, temperature=1.0):
@@ -138,7 +138,9 @@ class SimulatedEngine:
         def line(end, finish_reason):
             nonlocal sent
             rows = (prompt[0] + len(prompt) + np.arange(sent, end)) % ROWS
-            ids = (np.searchsorted(cumulative, rows + random.random(len(rows))) - rows * WIDTH).clip(0, WIDTH - 1)
+            ids = (np.searchsorted(cumulative, rows + random.random(len(rows))) - rows * VOCAB_SIZE).clip(
+                0, VOCAB_SIZE - 1
+            )
             packed = {"token_ids": ids.astype("<i4").tobytes(), "logprobs": table[rows, ids].astype("<f4").tobytes()}
             spans = [{"version": label, "start": 0, "end": len(ids)}]
             choice = {"finish_reason": finish_reason, "text": "", "weight_versions": spans, "packed_logprobs": packed}

@@ -108,5 +108,5 @@ async def test_a_reward_model_scores_in_batches_as_it_does_alone(tiny_model, tmp
 
 
 def test_a_language_model_is_no_reward_model(tiny_model):
-    with pytest.raises(RolloutError, match="no reward model"):
+    with pytest.raises(RolloutError, match="not a reward model"):
         RewardModel(tiny_model)

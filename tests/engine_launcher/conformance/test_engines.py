@@ -12,7 +12,7 @@ import pytest
 
 from engine_launcher import EngineSpec, launch
 from engine_launcher.conformance import EngineConformance
-from engine_launcher.conformance.models import CONTEXT, WIDTH, Reference, build_model, build_tokenizer
+from engine_launcher.conformance.models import CONTEXT, VOCAB_SIZE, Reference, build_model, build_tokenizer
 from rollout import BlockingClient, Client, RolloutError, Sampling
 from rollout.blocking import examine_blocking
 from rollout.client.core import core_of
@@ -142,7 +142,7 @@ class Compact(WithSeedsAndMetrics):
     @pytest.mark.parametrize("flush", [{}, {"flush_tokens": 2}])
     @pytest.mark.parametrize(
         ("token_ids", "parameters"),
-        [([], {}), ([WIDTH + 99], {}), ([5] * (CONTEXT + 1), {}), ([5], {"n": 2}), ([5], {"temperature": -1})],
+        [([], {}), ([VOCAB_SIZE + 99], {}), ([5] * (CONTEXT + 1), {}), ([5], {"n": 2}), ([5], {"temperature": -1})],
     )
     async def test_a_bad_request_is_a_400(self, engines, token_ids, parameters, flush):
         status, body = await post(engines, self.route, {"token_ids": token_ids, "sampling_params": parameters, **flush})

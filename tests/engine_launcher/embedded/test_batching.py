@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from engine_launcher.conformance.models import END, WIDTH, Reference, build_model
+from engine_launcher.conformance.models import END, VOCAB_SIZE, Reference, build_model
 from engine_launcher.embedded import runner as runner_module
-from engine_launcher.embedded.job import Job
+from engine_launcher.embedded.request import RequestState
 from engine_launcher.embedded.runner import Runner
 from engine_launcher.embedded.sampler import sample
 from engine_launcher.embedded.scheduler import Scheduler
@@ -24,7 +24,7 @@ def new_scheduler(model, max_batch=64, max_batch_tokens=10**6, cache_tokens=1000
 def new_job(prompt, tokenizer=None, flush_tokens=None, **sampling):
     pieces = []
     options = {"tokenizer": tokenizer, "wants_text": bool(tokenizer), "flush_tokens": flush_tokens}
-    job = Job("id", prompt, Sampling(**sampling), end_ids=frozenset([END]), deliver=pieces.append, **options)
+    job = RequestState("id", prompt, Sampling(**sampling), end_ids=frozenset([END]), deliver=pieces.append, **options)
     job.pieces = pieces
     return job
 
@@ -56,8 +56,8 @@ def test_a_request_does_not_depend_on_its_batch(tmp_path, architecture, monkeypa
     monkeypatch.setattr(runner_module, "PROMPT_CHUNK_TOKENS", 32)
     model = build_model(tmp_path, **architecture)
     rng = random.Random(0)
-    stem = rng.choices(range(WIDTH), k=120)
-    prompts = [stem[: rng.randint(1, 120)] + rng.choices(range(WIDTH), k=rng.choice([0, 0, 3])) for _ in range(10)]
+    stem = rng.choices(range(VOCAB_SIZE), k=120)
+    prompts = [stem[: rng.randint(1, 120)] + rng.choices(range(VOCAB_SIZE), k=rng.choice([0, 0, 3])) for _ in range(10)]
     requests = [
         (rng.choice(prompts), {"max_tokens": rng.randint(1, 40), "temperature": rng.choice([0, 0.7, 1]), "seed": seed})
         for seed in range(30)

@@ -3,7 +3,7 @@ import asyncio
 import aiohttp
 import pytest
 
-from engine_launcher.conformance.models import CONTEXT, WIDTH
+from engine_launcher.conformance.models import CONTEXT, VOCAB_SIZE
 from rollout import Client, Sampling
 
 ROUTE = "/inference/v1/rollout"
@@ -17,7 +17,7 @@ async def post(url, body=None):
 async def test_pairs_are_the_default_encoding(embedded_url):
     _, body = await post(embedded_url + ROUTE, {"token_ids": [5], "sampling_params": {"max_tokens": 1}})
     ((logprob, token_id),) = body["choices"][0]["compact_logprobs"]
-    assert logprob < 0 and 0 <= token_id < WIDTH
+    assert logprob < 0 and 0 <= token_id < VOCAB_SIZE
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ async def test_pairs_are_the_default_encoding(embedded_url):
     [
         ([], {}, "token_ids"),
         ([-1], {}, "token_ids"),
-        ([WIDTH], {}, "out of vocabulary"),
+        ([VOCAB_SIZE], {}, "out of vocabulary"),
         ([5] * CONTEXT, {}, "maximum model length"),
         ([5], {"max_tokens": 0}, "max_tokens"),
         ([5], {"repetition_penalty": 1.1}, "repetition_penalty"),

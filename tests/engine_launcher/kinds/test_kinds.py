@@ -6,7 +6,7 @@ import pytest
 from engine_launcher import EngineSpec
 from engine_launcher.conformance.models import Reference, build_model
 from engine_launcher.kinds import command_for
-from engine_launcher.kinds.base import Replica
+from engine_launcher.kinds.base import ReplicaConfig
 from engine_launcher.resolve import resolve
 from engine_launcher.weights.untie import tied_names, write_untied
 from rollout import RolloutError
@@ -33,12 +33,12 @@ def test_replicas_divide_gpus_and_cores(gpus, replicas, share):
 )
 def test_vllm_gets_its_share_of_gpus_its_own_seed_and_the_users_flags_last(gpus, flags):
     spec = EngineSpec(model="m", kind="vllm", gpus=gpus, seed=5, args=("--max-num-seqs", "7"))
-    line = " ".join(command_for(Replica(spec, 2, "m", "secret", None, {}), 1234).arguments)
+    line = " ".join(command_for(ReplicaConfig(spec, 2, "m", "secret", None, {}), 1234).arguments)
     assert flags in line and "--seed 7" in line and line.endswith("--max-num-seqs 7") and "secret" not in line
 
 
 def test_sglang_gets_its_keys_outside_the_command_line():
-    command = command_for(Replica(EngineSpec(model="m", kind="sglang", gpus=2), 0, "m", None, "secret", {}), 1234)
+    command = command_for(ReplicaConfig(EngineSpec(model="m", kind="sglang", gpus=2), 0, "m", None, "secret", {}), 1234)
     assert "--tp-size 2" in " ".join(command.arguments) and "secret" not in " ".join(command.arguments)
     assert command.environment["ROLLOUT_KEY_FLAGS"] == "--admin-api-key=secret"
 
@@ -50,7 +50,9 @@ def test_our_plugin_is_added_to_those_that_vllm_would_have_loaded(tmp_path, allo
     (tmp_path / "mine-1.dist-info").mkdir()
     points = "[vllm.general_plugins]\nmine = mine:register\n[vllm.endpoint_plugins]\nroutes = mine:Routes\n"
     (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text(points)
-    replica = Replica(EngineSpec(model="m", kind="vllm"), 0, "m", None, None, {"PYTHONPATH": str(tmp_path), **allowed})
+    replica = ReplicaConfig(
+        EngineSpec(model="m", kind="vllm"), 0, "m", None, None, {"PYTHONPATH": str(tmp_path), **allowed}
+    )
     environment = command_for(replica, 1234).environment
     assert environment["VLLM_PLUGINS"] == expected and environment["PYTHONPATH"].startswith(f"{tmp_path}:")
 

@@ -181,7 +181,7 @@ def test_the_embedded_engine_applies_plain_adapters_and_refuses_others(tmp_path,
     wide = write_adapter(build_model(tmp_path / "wide", model_type=model_type, hidden_size=96), tmp_path / "other")
     dora = write_adapter(model, tmp_path / "dora", use_dora=True)
     (tmp_path / "adapter_config.json").write_text(json.dumps({}))
-    for folder, message in ((wide, "does not fit"), (dora, "use_dora"), (tmp_path, "no LoRA adapter")):
+    for folder, message in ((wide, "does not fit"), (dora, "use_dora"), (tmp_path, "not a LoRA adapter")):
         with pytest.raises(RolloutError, match=message):
             runner.load_adapter(folder)
     assert next(runner.score([5, 6, 7], 0))[0].tolist() == pytest.approx(Reference(adapter)([5, 6, 7]), abs=1e-4)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from engine_launcher.conformance.models import CONTEXT, END, WIDTH
+from engine_launcher.conformance.models import CONTEXT, END, VOCAB_SIZE
 from rollout import Client, Limits, RolloutError, Sampling
 from rollout.client.core import core_of
 from rollout.client.generation import Generation
@@ -80,7 +80,7 @@ async def test_missing_text_is_decoded_off_the_loop_without_the_end_token(fake, 
     monkeypatch.setattr(
         Generation, "with_local_text", lambda *args: threads.append(threading.current_thread()) or decode(*args)
     )
-    ids = [*tokenizer.encode("one two"), WIDTH - 1, END]
+    ids = [*tokenizer.encode("one two"), VOCAB_SIZE - 1, END]
     fake.script.append(reply(ids, text=None))
     out = await client.generate(PROMPT)
     assert (out.text, out.token_ids.tolist()) == ("one two", ids)
@@ -102,7 +102,7 @@ async def test_a_fallback_is_counted_and_not_retried(fake, client):
 
 
 async def test_an_invalid_reply_is_retried_then_named_with_engine_field_and_position(fake, client):
-    fake.default = reply([5, WIDTH])
+    fake.default = reply([5, VOCAB_SIZE])
     with pytest.raises(RolloutError, match=rf"{fake.url}, after 3 tries: compact_logprobs\[1\]"):
         await client.generate(PROMPT)
     assert len({request["request_id"] for request in fake.requests}) == len(fake.requests) == 3
@@ -269,7 +269,7 @@ async def test_prompts_may_be_ids_text_or_messages(fake, client, tokenizer):
     assert tokenizer.decode(chat) == "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n"
 
 
-@pytest.mark.parametrize("prompt", [[], "", [-1], [WIDTH], [1.5], [[1, 2]], [1, [2]], ["a", "b"], None, [True]])
+@pytest.mark.parametrize("prompt", [[], "", [-1], [VOCAB_SIZE], [1.5], [[1, 2]], [1, [2]], ["a", "b"], None, [True]])
 async def test_a_bad_prompt_is_refused_before_it_is_sent(fake, client, prompt):
     with pytest.raises(RolloutError, match="prompt"):
         await client.generate(prompt)

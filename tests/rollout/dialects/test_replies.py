@@ -9,7 +9,7 @@ from rollout.dialects.compact import parse_reply
 from rollout.errors import ReplyError
 
 RECORDED = Path(__file__).parent / "replies" / "vllm-0.32.0"
-WIDTH = 128
+VOCAB_SIZE = 128
 IDS, LOGPROBS = [5, 6, 7], [-0.5, -1.25, 0.0]
 NAN, INF = float("nan"), float("inf")
 
@@ -28,7 +28,7 @@ def standard(ids=IDS, logprobs=LOGPROBS):
 
 
 def parse(**fields):
-    return parse_reply(json.dumps({"choices": [{"finish_reason": "stop", **fields}]}).encode(), WIDTH)
+    return parse_reply(json.dumps({"choices": [{"finish_reason": "stop", **fields}]}).encode(), VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("fields", [packed(), pairs(), standard(), packed() | pairs() | standard()])
@@ -81,7 +81,7 @@ def test_a_logprob_that_only_json_can_carry_is_refused(form, logprob):
 
 
 @pytest.mark.parametrize("form", [pairs, standard])
-@pytest.mark.parametrize("token_id", [-1, 6.5, 6.0, True, [6, 7], "6", None, WIDTH, 2**32 + 6, 10**30])
+@pytest.mark.parametrize("token_id", [-1, 6.5, 6.0, True, [6, 7], "6", None, VOCAB_SIZE, 2**32 + 6, 10**30])
 def test_a_bad_id_is_refused_with_its_position(form, token_id):
     with pytest.raises(ReplyError, match=r"\[1\]"):
         parse(**form(ids=[5, token_id, 7]))
@@ -117,7 +117,7 @@ def test_a_reply_that_contradicts_itself_is_refused(fields, message):
 @pytest.mark.parametrize("body", [b"", b"<html>", b"[]", b'{"choices":[]}', b"\xff\xfe\x00", b"[" * 100_000])
 def test_a_body_that_is_no_reply_is_refused(body):
     with pytest.raises(ReplyError):
-        parse_reply(body, WIDTH)
+        parse_reply(body, VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("fields", [{"token_ids": [], "logprobs": None}, standard([], []), packed([], [])])

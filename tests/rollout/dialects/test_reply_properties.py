@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rollout import RolloutError
 from rollout.dialects.compact import parse_reply
-from tests.rollout.dialects.test_replies import WIDTH, packed, pairs, standard
+from tests.rollout.dialects.test_replies import VOCAB_SIZE, packed, pairs, standard
 
 seeded = settings(derandomize=True, max_examples=1500, deadline=None, database=None)
 
@@ -44,7 +44,7 @@ def reference_parse(body):
         with contextlib.suppress(AssertionError, LookupError, TypeError, ValueError, AttributeError, struct.error):
             ids, logprobs = read(choice)
             assert len(ids) == len(logprobs) and (ids or not choice.get("token_ids"))
-            assert all(type(token_id) is int and 0 <= token_id < WIDTH for token_id in ids)
+            assert all(type(token_id) is int and 0 <= token_id < VOCAB_SIZE for token_id in ids)
             assert all(type(logprob) in (int, float) and -9999 < logprob <= 0 for logprob in logprobs)
             forms.append((ids, np.array(logprobs, np.float32).tolist()))
     all_ids = [ids for ids, _ in forms] + ([] if choice.get("token_ids") is None else [choice["token_ids"]])
@@ -56,11 +56,13 @@ def standard_with_ids(ids, logprobs):
     return {"token_ids": list(ids), "logprobs": {"content": content}}
 
 
-tokens = st.lists(st.tuples(st.integers(0, WIDTH - 1), st.floats(-50, 0, width=32)), min_size=1, max_size=5).map(
+tokens = st.lists(st.tuples(st.integers(0, VOCAB_SIZE - 1), st.floats(-50, 0, width=32)), min_size=1, max_size=5).map(
     lambda both: tuple(map(list, zip(*both, strict=True)))
 )
 scalars = st.one_of(
-    st.sampled_from([None, True, False, -1, 0, 3, WIDTH, 2**31, 2**64, 0.5, 3.0, -0.25, -9999.0, "", "3", "AAAAAA=="]),
+    st.sampled_from(
+        [None, True, False, -1, 0, 3, VOCAB_SIZE, 2**31, 2**64, 0.5, 3.0, -0.25, -9999.0, "", "3", "AAAAAA=="]
+    ),
     st.floats(),
     st.integers(),
     st.text(max_size=4),
@@ -102,7 +104,7 @@ def mutate(data, document):
 
 def assert_refused_or_as_the_reference(body):
     try:
-        reply = parse_reply(body, WIDTH)
+        reply = parse_reply(body, VOCAB_SIZE)
     except RolloutError:
         return
     assert (reply.token_ids.tolist(), reply.logprobs.tolist()) == reference_parse(body)
@@ -112,7 +114,7 @@ def assert_refused_or_as_the_reference(body):
 @given(documents())
 def test_valid_replies_are_accepted(document):
     body = json.dumps(document).encode()
-    reply = parse_reply(body, WIDTH)
+    reply = parse_reply(body, VOCAB_SIZE)
     assert (reply.token_ids.tolist(), reply.logprobs.tolist()) == reference_parse(body)
 
 
@@ -143,6 +145,6 @@ def test_every_malformed_compact_field_falls_back(sampled, form, data):
     if not compact or reference_parse(alone) is not None:
         compact = {next(iter(form(*sampled))): "malformed"}
     body = json.dumps({"choices": [{"finish_reason": "stop", **compact, **standard(*sampled)}]}).encode()
-    reply = parse_reply(body, WIDTH)
+    reply = parse_reply(body, VOCAB_SIZE)
     assert reply.fell_back
     assert (reply.token_ids.tolist(), reply.logprobs.tolist()) == sampled

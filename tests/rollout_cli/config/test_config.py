@@ -10,6 +10,7 @@ from engine_launcher import EngineSpec
 from rollout import RolloutError, load_reward, read_tasks
 from rollout.model import Model
 from rollout.runs.folder import RunFolder
+from rollout.runs.identity import run_identity
 from rollout_cli.config.files import FIELDS, SHIPPED, config_as_saved, load_config, read_values
 from rollout_cli.config.help import commented_config, help_for
 from rollout_cli.main import app
@@ -33,7 +34,7 @@ def test_paths_are_relative_to_where_they_were_written():
 
 def test_a_reward_is_the_same_in_another_folder_but_not_through_another_adapter():
     def identity(reward):
-        return load_config("quickstart", [f"reward={reward}"]).play().identity()
+        return run_identity("train", load_config("quickstart", [f"reward={reward}"]), [], {})
 
     assert identity("trl=/a/mine.py:f") == identity("trl=/b/mine.py:f") != identity("verl=/a/mine.py:f")
 

@@ -182,7 +182,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike(show, writer):
 
 
 def test_a_saved_page_says_when_it_is_a_selection(show, filled, monkeypatch):
-    monkeypatch.setattr(saved_page, "MOST_EPISODES", 4)
+    monkeypatch.setattr(saved_page, "MAX_EPISODES", 4)
     assert "holds 2 of the run's 4 groups" in show(filled.path, "saved").text_content("#notes")
 
 

@@ -78,9 +78,9 @@ def test_only_a_saved_page_is_replaced(writer, tmp_path):
 @pytest.mark.parametrize(
     ("limit", "value", "held"),
     [
-        ("MOST_EPISODES", 3, ["3-0", "2-1", "1-2"]),
-        ("MOST_TOKENS", 24, ["3-0", "2-1", "1-2"]),
-        ("MOST_BYTES", 1000, ["3-0"]),
+        ("MAX_EPISODES", 3, ["3-0", "2-1", "1-2"]),
+        ("MAX_TOKENS", 24, ["3-0", "2-1", "1-2"]),
+        ("MAX_BYTES", 1000, ["3-0"]),
     ],
 )
 def test_a_saved_page_of_a_large_run_holds_a_selection(writer, tmp_path, monkeypatch, limit, value, held):
@@ -95,7 +95,7 @@ def test_slow_libraries_stay_unimported(filled):
     script = (
         "import sys, pathlib; from rollout_cli.viewer import server, saved_page;"
         "run = server.Run(pathlib.Path(sys.argv[1]));"
-        "assert run.page(server.Filters(), server.Place())['groups'] and run.totals();"
+        "assert run.page(server.Filters(), server.Cursor())['groups'] and run.totals();"
         "print(*{'torch', 'transformers', 'ray', 'pandas'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, filled.path], text=True).split() == []

@@ -6,14 +6,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout.errors import failure_cause
-from rollout_cli.viewer import census, parts
-from rollout_cli.viewer.run import Place, Run
+from rollout_cli.viewer import counts, parts
+from rollout_cli.viewer.run import Cursor, Run
 from rollout_cli.viewer.search import Filters
 from tests.rollout_cli.viewer.runs import FILTER_CASES, episode, failure, ids, reply, row
 
 
 def groups_of(writer, **filters):
-    return Run(writer.path).page(Filters(**filters), Place())["groups"]
+    return Run(writer.path).page(Filters(**filters), Cursor())["groups"]
 
 
 def series_of(charts):
@@ -35,7 +35,7 @@ def test_pages_hold_each_group_once_while_parts_are_added(writer, monkeypatch):
     for step in (999_999, 1_000_000):
         groups = [[episode(f"{step}-{i}", sample, f"{i}/{sample}") for sample in range(3)] for i in range(15)]
         writer.write_part(step, "train", step, groups)
-    run, place, pages = Run(writer.path), Place(), []
+    run, place, pages = Run(writer.path), Cursor(), []
     while place:
         page = run.page(Filters(), place)
         pages.append(page["groups"])
@@ -51,7 +51,7 @@ def test_pages_hold_each_group_once_while_parts_are_added(writer, monkeypatch):
 def test_an_abandoned_search_stops(filled):
     abandoned = threading.Event()
     abandoned.set()
-    assert Run(filled.path).page(Filters(text="tart"), Place(), abandoned)["groups"] == []
+    assert Run(filled.path).page(Filters(text="tart"), Cursor(), abandoned)["groups"] == []
 
 
 def test_turns_and_rows(writer):
@@ -93,12 +93,12 @@ def test_totals_follow_parts_that_are_replaced_moved_or_broken(filled):
     (filled.trajectories / "000000-eval.parquet").write_bytes(b"half a copy")
     after = run.totals()
     assert (after["episodes"], after["failures"], after["unreadable"]) == (1, [], ["000000-eval.parquet"])
-    assert [group["group_id"] for group in run.page(Filters(), Place())["groups"]] == ["again"]
+    assert [group["group_id"] for group in run.page(Filters(), Cursor())["groups"]] == ["again"]
     assert all(value != revision[name] for name, value in run.revision().items())
 
 
 def test_failures_count_episodes_and_have_a_bounded_number_of_causes(writer, monkeypatch):
-    monkeypatch.setattr(census, "MOST_CAUSES", 1)
+    monkeypatch.setattr(counts, "MAX_CAUSES", 1)
     two_rows = (row("Q", "a"), row("R", "b"))
     writer.write_part(1, "train", 1, [[failure("g", i, name, rows=two_rows) for i, name in enumerate("ABC")]])
     failures = Run(writer.path).totals()["failures"]

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 
-from engine_launcher.conformance.models import WIDTH
+from engine_launcher.conformance.models import VOCAB_SIZE
 from rollout import BlockingClient, RolloutError, Sampling
 from rollout.fleet import LOOPBACK_COLLECTIVES
 from tests.support.gradients import relative_error, unclipped
@@ -34,7 +34,7 @@ async def two_turns(session, task):
     reply = await session.chat(task["prompt"], sampling=sampling)
     await session.chat([*task["prompt"], reply, {"role": "user", "content": "three"}])
     (row,) = session.rows
-    return float((row.token_ids[row.loss_mask] < WIDTH // 4).mean())
+    return float((row.token_ids[row.loss_mask] < VOCAB_SIZE // 4).mean())
 
 
 @pytest.mark.parametrize("adapter", [None, {"r": 8, "lora_alpha": 32, "target_modules": "all-linear"}])

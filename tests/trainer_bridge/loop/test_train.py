@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from engine_launcher import EngineSpec, launch
-from engine_launcher.conformance.models import WIDTH, Reference, build_model, build_tokenizer
+from engine_launcher.conformance.models import VOCAB_SIZE, Reference, build_model, build_tokenizer
 from rollout import BlockingClient, RolloutError, Sampling, read_run, rescore, single_turn
 from rollout.blocking import examine_blocking
 from rollout.dialects.vllm import VllmDialect
@@ -14,7 +14,7 @@ from tests.support.servers import engine_settings
 from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, collate, train
 
 TASKS = [{"prompt": f"number {number}"} for number in range(6)]
-prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < WIDTH // 4).mean()))
+prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < VOCAB_SIZE // 4).mean()))
 
 
 def run(engines, model, out, agent=prefers_low_ids, steps=1, trainer=None, on_step=None, **settings):

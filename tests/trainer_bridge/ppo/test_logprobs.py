@@ -5,16 +5,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer_bridge.ppo.logprobs import chunked_logprobs
 
-POSITIONS, SIZE, WIDTH = 37, 8, 301
+POSITIONS, SIZE, VOCAB_SIZE = 37, 8, 301
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def inputs():
     torch.manual_seed(0)
-    shapes = (POSITIONS, SIZE), (WIDTH, SIZE), (WIDTH,)
+    shapes = (POSITIONS, SIZE), (VOCAB_SIZE, SIZE), (VOCAB_SIZE,)
     hidden, weight, bias = (torch.randn(shape, device=DEVICE, requires_grad=True) for shape in shapes)
-    token_ids = torch.randint(WIDTH, (POSITIONS,), device=DEVICE)
-    token_ids[:2] = torch.tensor([0, WIDTH - 1])
+    token_ids = torch.randint(VOCAB_SIZE, (POSITIONS,), device=DEVICE)
+    token_ids[:2] = torch.tensor([0, VOCAB_SIZE - 1])
     return hidden, weight, bias, token_ids, torch.rand(POSITIONS, device=DEVICE) + 0.5
 
 
@@ -54,4 +54,4 @@ def test_no_tensor_the_size_of_the_logits_ever_exists():
     hidden, weight, _, token_ids, temperatures = inputs()
     with RecordSizes():
         chunked_logprobs(hidden, weight, token_ids, temperatures, slice_logits=POSITIONS * 20).sum().backward()
-    assert max(sizes) == weight.numel() < POSITIONS * WIDTH / 4
+    assert max(sizes) == weight.numel() < POSITIONS * VOCAB_SIZE / 4

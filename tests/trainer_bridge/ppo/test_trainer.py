@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine_launcher.conformance.models import WIDTH, Reference, build_model
+from engine_launcher.conformance.models import VOCAB_SIZE, Reference, build_model
 from rollout import RolloutError
 from tests.support.trajectories import episode, row
 from trainer_bridge import PPOTrainer, TrainerSpec, collate
@@ -16,7 +16,7 @@ def random_groups(temperature=0.7):
     rng = random.Random(0)
 
     def ids():
-        return rng.choices(range(WIDTH), k=rng.randint(1, 12))
+        return rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 12))
 
     return [[episode(row(ids(), ids(), temperature), reward=rng.random(), group=g) for _ in range(3)] for g in "ab"]
 
