@@ -1,4 +1,4 @@
-"""What `rollout generate` says at its end."""
+"""The summary that `rollout generate` prints at its end."""
 
 from collections import Counter
 from typing import Any
@@ -13,7 +13,10 @@ CAUSES_SHOWN = 5
 
 
 class Report:
-    """A sample passes with a reward of `pass_reward` or more. Failed episodes neither pass nor count."""
+    """Accumulates rewards, pass@k, lengths and failures over groups.
+
+    A sample passes with a reward of `pass_reward` or more. Failed episodes neither pass nor count.
+    """
 
     def __init__(self, pass_reward: float) -> None:
         self.summary = Summary()
@@ -26,7 +29,7 @@ class Report:
         self.summary.add(group)
         rewards = [episode.reward for episode in group if episode.reward is not None]
         self._outcomes.append((len(rewards), sum(reward >= self._pass_reward for reward in rewards)))
-        self._lengths += [sum(row.sampled_tokens for row in own.rows) for own in group if own.error is None]
+        self._lengths += [sum(row.sampled_tokens for row in episode.rows) for episode in group if episode.error is None]
         self._causes.update(failure_cause(episode.error) for episode in group if episode.error)
 
     def metrics(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tiny random models with a real tokenizer, and the plain transformers pass that engines are compared with."""
+"""Tiny random models with a real tokenizer, and the transformers forward pass that engines are compared with."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from rollout.records import Logprobs
 
-# Wider than the tokenizer, as in real models.
-WIDTH = 384
+# Larger than the tokenizer's vocabulary, as in real models.
+VOCAB_SIZE = 384
 CONTEXT = 256
 END = 2
 CHATML = (
@@ -27,7 +27,7 @@ def build_tokenizer(chat_template: str | None = CHATML, corpus: str = CORPUS) ->
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=WIDTH - 8,
+        vocab_size=VOCAB_SIZE - 8,
         special_tokens=["<|pad|>", "<|im_start|>", "<|im_end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
@@ -42,7 +42,7 @@ def build_model(
     folder: Path, seed: int = 0, model_type: str = "llama", chat_template: str | None = CHATML, **changes: Any
 ) -> str:
     settings = {
-        "vocab_size": WIDTH,
+        "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
@@ -63,6 +63,8 @@ def build_model(
 
 
 class Reference:
+    """Reference logprobs from a float32 transformers forward pass."""
+
     def __init__(self, folder: str | Path) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 

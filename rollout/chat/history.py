@@ -67,7 +67,7 @@ def build_prompt(
 
 
 def _in_history(earlier: Sequence[Exchange], messages: list[Message]) -> Iterator[Exchange]:
-    """The exchanges that `messages` go on from: the longest first, and among equals the latest."""
+    """The exchanges that `messages` continue: the longest first, and among equals the latest."""
     for exchange in sorted(earlier, key=lambda exchange: len(exchange.messages))[::-1]:
         count = len(exchange.messages)
         if (
@@ -85,8 +85,8 @@ def _new_ids(model: Model, exchange: Exchange, messages: list[Message], tools: S
     closer, after = _split_closer(model, _text_after_reply(model, messages, count - 1, tools) or "")
     if not (closer or after) or not rest.endswith(after):
         return None
-    shown = _squeezed(rest[: len(rest) - len(after)])
-    if not all(_squeezed(reply.get(part, "")) in shown for part in ("content", "reasoning_content")):
+    shown = _without_whitespace(rest[: len(rest) - len(after)])
+    if not all(_without_whitespace(reply.get(part, "")) in shown for part in ("content", "reasoning_content")):
         return None
     ids = model.encode(closer + after)
     ended_by_itself = (
@@ -116,6 +116,6 @@ def _split_closer(model: Model, text: str) -> tuple[str, str]:
     return text[: start + length], text[start + length :]
 
 
-def _squeezed(text: str) -> str:
-    """Templates trim and indent what they keep."""
+def _without_whitespace(text: str) -> str:
+    """Removes all whitespace for a comparison, since templates trim and indent what they keep."""
     return "".join(text.split())

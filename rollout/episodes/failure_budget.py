@@ -1,4 +1,4 @@
-"""Decides when failed episodes are too many to go on: what survives them is a biased sample."""
+"""Stops a run when too many episodes fail, since the ones that survive are a biased sample."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class FailureBudget:
-    """Allows `share` of the latest `episodes` to fail, or with None of all so far.
+    """Allows `share` of the latest `episodes` to fail, or of all episodes so far if that is None.
 
     Groups are counted in the order in which they started, because failures tend to finish first.
     """
@@ -23,8 +23,8 @@ class FailureBudget:
     def __init__(self, share: float, episodes: int | None) -> None:
         check_failed_share(share)
         self._share = share
-        self._least = max(episodes or 0, MIN_WINDOW)
-        self._latest: deque[bool] = deque(maxlen=episodes and self._least)
+        self._min_window = max(episodes or 0, MIN_WINDOW)
+        self._latest: deque[bool] = deque(maxlen=episodes and self._min_window)
         self._failed = 0
         # Each episode's error, or None for a group that is still running.
         self._uncounted: OrderedDict[int, list[str | None] | None] = OrderedDict()
@@ -39,14 +39,14 @@ class FailureBudget:
         self._uncounted[number] = None
 
     def finish(self, number: int, group: Group) -> RolloutError | None:
-        """The error to stop with, if the budget is now spent."""
+        """Counts a finished group, and returns the error to stop with if the budget is now exceeded."""
         if number in self._uncounted:
             self._uncounted[number] = [episode.error for episode in group]
         while self._uncounted and (errors := self._uncounted[oldest := next(iter(self._uncounted))]):
             del self._uncounted[oldest]
             for error in errors:
                 self._count(error)
-            if self._failed > self._share * max(len(self._latest), self._least):
+            if self._failed > self._share * max(len(self._latest), self._min_window):
                 return self._error()
         return None
 

@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 from rollout.errors import InputError
 from rollout_cli.viewer.page import render_page
-from rollout_cli.viewer.run import Place, Run
+from rollout_cli.viewer.run import Cursor, Run
 from rollout_cli.viewer.search import Filters
 
 ADDRESS = "127.0.0.1"
@@ -29,7 +29,7 @@ HEADERS = {
 
 
 def serve(run: Run, port: int | None, open_browser: bool, announce: Callable[[str], None]) -> None:
-    """Until Ctrl-C."""
+    """Serves the page until Ctrl-C."""
 
     async def keep_serving() -> None:
         async with serving(run, port) as url:
@@ -45,7 +45,7 @@ def serve(run: Run, port: int | None, open_browser: bool, announce: Callable[[st
 
 @asynccontextmanager
 async def serving(run: Run, port: int | None = None) -> AsyncIterator[str]:
-    """Gives the page's URL. Without `port`, it takes a free one."""
+    """Serves the page inside the block, and yields its URL. Without `port`, it takes a free one."""
     try:
         listener = socket.create_server((ADDRESS, port or 0))
     except OSError as error:
@@ -79,7 +79,7 @@ def _application(run: Run) -> web.Application:
     async def groups(request: web.Request) -> web.Response:
         query = dict(request.query)
         try:
-            filters, start = msgspec.convert(query, Filters, strict=False), msgspec.convert(query, Place, strict=False)
+            filters, start = msgspec.convert(query, Filters, strict=False), msgspec.convert(query, Cursor, strict=False)
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=str(error)) from None
         return await _answer(lambda abandoned: run.page(filters, start, abandoned))

@@ -35,13 +35,13 @@ class _Code(NamedTuple):
 
 
 class _Worker:
-    def own_gpus(self) -> list[str]:
+    def assigned_gpus(self) -> list[str]:
         import ray
 
         return list(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
 
     def start(self, spec: TrainerSpec, rank: int, gpu_ids: list[str], rendezvous: str, code: _Code) -> None:
-        # Each worker sees the whole team's GPUs, so that NCCL can connect them directly.
+        # Each worker sees all the workers' GPUs, so that NCCL can connect them directly.
         os.environ.update(LOOPBACK_COLLECTIVES, CUDA_VISIBLE_DEVICES=",".join(gpu_ids))
         torch.set_num_threads(spec.threads or 1)
         if on_gpu := torch.cuda.is_available():
@@ -61,10 +61,10 @@ class _Worker:
 
 
 class RayTrainer:
-    """A `Trainer`. Use it with `with`, inside `launch()` or `ray_cluster()`. It loads in the background.
+    """Runs `PPOTrainer` in Ray actors. Use it with `with`, inside `launch()` or `ray_cluster()`.
 
-    With `gpu_ids`, such as a launched fleet's, its workers run on those GPUs and reserve none of their own.
-    `advantage` and `policy_loss` are those of `PPOTrainer`.
+    It is a `Trainer`, and loads in the background. With `gpu_ids`, such as a launched fleet's, its workers are
+    colocated on those GPUs and reserve none themselves. `advantage` and `policy_loss` are those of `PPOTrainer`.
     """
 
     def __init__(
@@ -106,8 +106,8 @@ class RayTrainer:
                 strategy = PlacementGroupSchedulingStrategy(group, rank)
                 options = {"num_cpus": spec.cpus, "num_gpus": gpus, "scheduling_strategy": strategy}
                 self._workers.append(ray.remote(**options)(_Worker).remote())
-            own = self._wait([worker.own_gpus.remote() for worker in self._workers]) if gpus else []
-            gpu_ids = self._borrowed or [ids[0] for ids in own]
+            assigned = self._wait([worker.assigned_gpus.remote() for worker in self._workers]) if gpus else []
+            gpu_ids = self._borrowed or [ids[0] for ids in assigned]
             self._starts = [
                 worker.start.remote(spec, rank, gpu_ids, rendezvous, self._code)
                 for rank, worker in enumerate(self._workers)

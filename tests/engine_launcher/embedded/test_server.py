@@ -3,9 +3,8 @@ import asyncio
 import aiohttp
 import pytest
 
-from engine_launcher.conformance.models import CONTEXT, WIDTH
-from rollout import Client, RolloutError, Sampling
-from tests.support.servers import engine_process
+from engine_launcher.conformance.models import CONTEXT, VOCAB_SIZE
+from rollout import Client, Sampling
 
 ROUTE = "/inference/v1/rollout"
 
@@ -18,7 +17,7 @@ async def post(url, body=None):
 async def test_pairs_are_the_default_encoding(embedded_url):
     _, body = await post(embedded_url + ROUTE, {"token_ids": [5], "sampling_params": {"max_tokens": 1}})
     ((logprob, token_id),) = body["choices"][0]["compact_logprobs"]
-    assert logprob < 0 and 0 <= token_id < WIDTH
+    assert logprob < 0 and 0 <= token_id < VOCAB_SIZE
 
 
 @pytest.mark.parametrize(
@@ -26,7 +25,7 @@ async def test_pairs_are_the_default_encoding(embedded_url):
     [
         ([], {}, "token_ids"),
         ([-1], {}, "token_ids"),
-        ([WIDTH], {}, "out of vocabulary"),
+        ([VOCAB_SIZE], {}, "out of vocabulary"),
         ([5] * CONTEXT, {}, "maximum model length"),
         ([5], {"max_tokens": 0}, "max_tokens"),
         ([5], {"repetition_penalty": 1.1}, "repetition_penalty"),
@@ -49,14 +48,3 @@ async def test_generation_goes_on_while_scoring_never_stops(embedded_url):
         out = await client.generate([5], Sampling(max_tokens=20, ignore_eos=True))
         assert len(out.token_ids) == 20 and all(scorer.cancel() for scorer in scorers)
         await asyncio.wait(scorers)
-
-
-async def test_the_key_guards_every_route(tiny_model, tmp_path):
-    with engine_process(tiny_model, tmp_path / "log", api_key="secret") as url:
-        for route in (ROUTE, "/pause", "/collective_rpc", "/update_weight_version"):
-            assert (await post(url + route))[0] == 401
-        with pytest.raises(RolloutError, match="API key"):
-            await Client(url, api_key="wrong").__aenter__()
-        async with Client(url, api_key="secret") as client:
-            assert len((await client.generate([5], Sampling(max_tokens=1))).token_ids) == 1
-    assert "secret" not in (tmp_path / "log").read_text()

@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from engine_launcher import EngineSpec, launch
-from engine_launcher.conformance.models import WIDTH, Reference, build_model, build_tokenizer
+from engine_launcher.conformance.models import VOCAB_SIZE, Reference, build_model, build_tokenizer
 from rollout import BlockingClient, RolloutError, Sampling, read_run, rescore, single_turn
 from rollout.blocking import examine_blocking
 from rollout.dialects.vllm import VllmDialect
@@ -14,7 +14,7 @@ from tests.support.servers import engine_settings
 from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, collate, train
 
 TASKS = [{"prompt": f"number {number}"} for number in range(6)]
-prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < WIDTH // 4).mean()))
+prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < VOCAB_SIZE // 4).mean()))
 
 
 def run(engines, model, out, agent=prefers_low_ids, steps=1, trainer=None, on_step=None, **settings):
@@ -70,6 +70,8 @@ def test_each_held_out_set_has_its_own_metrics_and_all_their_own_sampling(embedd
     ]
     assert last["tokens_per_second"] > 0 and last["episode_seconds/engine"] > 0
     frame = pandas.read_parquet(tmp_path / "trajectories").fillna({"task_set": "train"})
+    saved_sets = {group[0].task_set for group in read_run(tmp_path, split="eval")}
+    assert saved_sets == set(frame["task_set"]) - {"train"}
     assert frame.groupby("task_set")["temperature"].agg(list).to_dict() == {
         "easy": [0] * 2,
         "hard": [0] * 6,
@@ -182,9 +184,11 @@ def test_a_wrong_tokenizer_stops_the_run_before_the_first_step(embedded_url, tmp
 
 @pytest.mark.vllm
 def test_vllm_on_raw_logprobs_is_caught_by_the_doctor_and_by_training(tiny_model, tmp_path):
-    spec = EngineSpec(model=tiny_model, args=("--logprobs-mode", "raw_logprobs"), **engine_settings("vllm"))
+    args = ("--logprobs-mode", "raw_logprobs", "--no-enable-scale-out")
+    spec = EngineSpec(model=tiny_model, args=args, plugin=False, threads=1, **engine_settings("vllm"))
     with launch(spec, log_dir=tmp_path) as engines:
         with BlockingClient(engines) as client:
+            assert list(client.routes.values()) == ["/v1/completions"]
             ((check, _, detail),) = [finding for finding in examine_blocking(client) if finding.status != "pass"]
         assert check == "temperature" and "--logprobs-mode processed_logprobs" in detail
         with pytest.raises(RolloutError, match="leave out temperature"):

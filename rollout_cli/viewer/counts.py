@@ -10,7 +10,7 @@ from typing import Any
 from rollout.errors import failure_cause
 from rollout_cli.viewer.parts import UNREADABLE, Part, open_part, run_starts
 
-MOST_CAUSES = 100
+MAX_CAUSES = 100
 OTHER_CAUSES = "Other causes"
 EXAMPLE_LENGTH = 8000
 
@@ -27,8 +27,8 @@ class PartCounts:
     dropped: Counter[str] = field(default_factory=Counter)
 
 
-class Census:
-    """Reads a part once, and again only if it was replaced."""
+class RunCounter:
+    """Counts a run's episodes, failures and dropped groups. It reads a part again only if that was replaced."""
 
     def __init__(self) -> None:
         self._known: dict[Path, tuple[Stamp, PartCounts]] = {}
@@ -36,7 +36,7 @@ class Census:
         self._lock = threading.Lock()
 
     def count(self, path: Path) -> PartCounts | None:
-        """None for a part that cannot be read."""
+        """The counts of one part, or None if it cannot be read."""
         with self._lock:
             current = stamp(path)
             if path not in self._known or self._known[path][0] != current:
@@ -78,20 +78,20 @@ class Census:
         counts.dropped.update(filter(None, columns["drop_reason"][groups]))
         failed = (range(row, row + 1) for row in episodes.tolist() if columns["status"][row] not in ("ok", None))
         for (record,) in part.records(failed, ("status", "error")):
-            counts.causes[self._file_under(record.get("error") or record["status"])] += 1
+            counts.causes[self._cause_of(record.get("error") or record["status"])] += 1
         return counts
 
-    def _file_under(self, error: str) -> str:
+    def _cause_of(self, error: str) -> str:
         cause = failure_cause(error)
         if cause not in self._examples:
-            if len(self._examples) >= MOST_CAUSES:
+            if len(self._examples) >= MAX_CAUSES:
                 return OTHER_CAUSES
             self._examples[cause] = error[-EXAMPLE_LENGTH:]
         return cause
 
 
 def stamp(path: Path) -> Stamp:
-    """Changes when the file does."""
+    """A file's inode, size and modification time, which change when the file does."""
     try:
         status = path.stat()
     except OSError:
