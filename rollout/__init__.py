@@ -1,5 +1,7 @@
 """Collects token ids and logprobs from inference engines, as trajectories for reinforcement learning."""
 
+import sys
+
 from rollout.blocking import BlockingClient
 from rollout.client.client import Client
 from rollout.episodes.agents import single_turn, tool_loop
@@ -17,6 +19,9 @@ from rollout.sampling import Sampling
 from rollout.tasks.order import Position
 from rollout.tasks.prompts import task_messages
 from rollout.tasks.reading import read_tasks
+
+# Where the first release had `Position`, which users pickle with their checkpoints.
+sys.modules["rollout.task_order"] = sys.modules[Position.__module__]
 
 __all__ = [
     "Agent",

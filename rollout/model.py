@@ -135,7 +135,8 @@ class Model:
             if not (getattr(self.tokenizer, "response_template", None) or _KNOWN_CALLS.search(self.template)):
                 raise TemplateError(
                     f"the tool calls of {self.name} cannot be read: give its tokenizer a response_template "
-                    "(with transformers 5.17 or newer), or pass a chat_template that asks for <tool_call> or for Llama 3's JSON"
+                    "(with transformers 5.17 or newer), or pass a chat_template that asks for <tool_call> "
+                    "or for Llama 3's JSON"
                 )
             self._reads_tools = True
         return text

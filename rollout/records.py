@@ -1,7 +1,7 @@
 """What generation produces: completions, and the trajectories that episodes make of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +13,14 @@ TokenIds = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 Task = Mapping[str, Any]
 FinishReason = Literal["stop", "length"]
+
+
+def _unpickle(record: Any, state: list[Any]) -> None:
+    """Restores a record. One that the first release pickled has no keyword-only field, and gets their defaults."""
+    declared = fields(record)
+    saved = declared if len(state) == len(declared) else [known for known in declared if not known.kw_only]
+    values = {known.name: value for known, value in zip(saved, state, strict=True)}
+    record.__init__(**values)
 
 
 class VersionSpan(NamedTuple):
@@ -47,6 +55,8 @@ class Completion:
     version_spans: tuple[VersionSpan, ...]
     arrays: Arrays = field(default_factory=dict, kw_only=True)
 
+    __setstate__ = _unpickle
+
     @property
     def versions(self) -> NDArray[np.int32]:
         """The version of the weights that sampled each token."""
@@ -60,6 +70,8 @@ class Conversation(Completion):
     messages: list[dict[str, Any]]
     prompt_messages: int
     stop_reason: str
+
+    __setstate__ = _unpickle
 
     @classmethod
     def ending_in(
@@ -99,6 +111,8 @@ class Row:
     turn_rewards: tuple[float | None, ...]
     teacher_logprobs: Logprobs | None = None
     arrays: Arrays = field(default_factory=dict, kw_only=True)
+
+    __setstate__ = _unpickle
 
     @classmethod
     def from_turn(cls, prompt_ids: TokenIds, completion: Completion, temperature: float, number: int = 0) -> "Row":
@@ -172,6 +186,8 @@ class Trajectory:
     tools: Sequence[Mapping[str, Any]] = ()
     seconds: Mapping[str, float] = field(default_factory=dict)
     task_set: str | None = field(default=None, kw_only=True)
+
+    __setstate__ = _unpickle
 
     @property
     def status(self) -> Literal["ok", "failed"]:

@@ -22,7 +22,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         min_p: Keeps only tokens with this share of the likeliest one's probability.
         stop: Strings that end a reply.
         stop_token_ids: Tokens that end a reply.
-        ignore_eos: Goes on past the model's end token.
+        ignore_eos: Continues past the model's end token.
         seed: Repeats a request's sample. In an episode, it is mixed into the run's seed.
     """
 

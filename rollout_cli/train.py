@@ -49,7 +49,7 @@ def run_training(config: Config, out: Path) -> None:
         if done < steps or (done == steps and held_out and lacks_evaluation(run.read_metrics(), done)):
             console.print(
                 f"Training {config.model} on {len(tasks)} tasks, {held_out_count} held out. Writing {run.path}"
-                + (f", on from step {done}" if done else "")
+                + (f", resuming from step {done}" if done else "")
             )
             try:
                 with open_loggers(config.log, run.path, config_as_saved(config), done) as log:

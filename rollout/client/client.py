@@ -2,9 +2,9 @@
 
 import ipaddress
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Literal, Self
+from typing import Any, Literal, Self, cast
 
 from rollout.client.affinity import Affinity
 from rollout.client.core import ClientCore, ClientOptions
@@ -20,6 +20,7 @@ from rollout.limits import Limits
 from rollout.model import Prompt, read_chat_template
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import DEFAULT_SAMPLING, Sampling
+from rollout.threads import off_loop
 
 
 class Client:
@@ -107,14 +108,19 @@ class Client:
 
     async def encode(self, prompt: Prompt) -> TokenIds:
         """The ids that `generate` would send for `prompt`."""
-        return await self._open_core().encode(prompt)
+        model = self._open_core().model
+        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            return await off_loop(model.encode, cast(Any, prompt))
+        return model.checked_ids(cast(Any, prompt))
 
     async def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
         """Samples one completion of token ids, chat messages, or a string taken as it is.
 
         If the context ends before `max_tokens`, so does the completion, with the finish reason "length".
         """
-        return await self._open_core().generate(prompt, sampling, Affinity())
+        core, affinity = self._open_core(), Affinity()
+        prompt_ids = (type(prompt) is list and core.model.as_id_list(prompt)) or await self.encode(prompt)
+        return await core.generate(prompt_ids, sampling, affinity)
 
     async def score(self, token_ids: Sequence[int] | TokenIds, *, start: int = 1, top_k: int = 0) -> Scores:
         """The logprob of each of `token_ids[start:]`, given the tokens before it, always at temperature 1.

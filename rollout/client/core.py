@@ -3,9 +3,9 @@
 import asyncio
 import functools
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, NamedTuple, Protocol, Self, cast, runtime_checkable
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from rollout.client.affinity import Affinity
 from rollout.client.counters import Counters
@@ -24,7 +24,7 @@ from rollout.dialects.registry import open_dialect
 from rollout.errors import ContextFullError, RolloutError, UnreachableError, require
 from rollout.fleet import Endpoint, Fleet
 from rollout.limits import Limits
-from rollout.model import Model, Prompt
+from rollout.model import Model
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling
 from rollout.threads import off_loop
@@ -108,13 +108,8 @@ class ClientCore:
     def can_score(self) -> bool:
         return all(replica.can_score for replica in self.pool.replicas)
 
-    async def encode(self, prompt: Prompt) -> TokenIds:
-        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
-            return await off_loop(self.model.encode, cast(Any, prompt))
-        return self.model.checked_ids(cast(Any, prompt))
-
-    async def generate(self, prompt: Prompt, sampling: Sampling, affinity: Affinity) -> Completion:
-        prompt_ids = (type(prompt) is list and self.model.as_id_list(prompt)) or await self.encode(prompt)
+    async def generate(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, affinity: Affinity) -> Completion:
+        """Samples after ids that `Model` has validated."""
         seed = sampling.seed if self.options.send_seeds else None
         generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed)
         await self._retrier.finish(generation, affinity)

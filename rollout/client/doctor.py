@@ -101,7 +101,7 @@ class _Doctor:
         # Related models often share all but their added tokens.
         added = await off_loop(lambda: list(self._model.tokenizer.get_added_vocab()))
         text = "\n".join([*PROMPTS, *added[:MAX_ADDED_TOKENS]])
-        ours = (await self._core.encode(text)).tolist()
+        ours = (await off_loop(self._model.encode, text)).tolist()
         theirs = [await replica.dialect.tokenize(text) for replica in self._core.pool.replicas]
         if any(ids not in (None, ours) for ids in theirs):
             raise _Failed(f"the engine's tokenizer gives the same text other ids, {fix}")

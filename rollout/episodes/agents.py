@@ -1,4 +1,4 @@
-"""The built-in agents. They use only what is public, so a copy of one is a starting point for your own."""
+"""The built-in agents. They use only `Session`'s public API, so a copy of one is a starting point for your own."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -86,9 +86,14 @@ class GroupRunner:
         self, assignment: Assignment, group_id: str, sample: int, affinity: Affinity, barrier: GroupBarrier
     ) -> Trajectory:
         epoch, task_id, task = assignment
-        core, recording = core_of(self.client), Recording()
-        endpoint, seed = _endpoint_of(core), derive_seed(self.seed, epoch, task_id, sample)
-        session = Session(core, endpoint, recording, affinity, barrier, sample, self.sampling, seed)
+        try:
+            endpoint = _endpoint_of(core_of(self.client))
+        # The client was closed before this episode's turn came.
+        except RolloutError:
+            barrier.leave()
+            return Trajectory(group_id, sample, task_id, task, (), error=traceback.format_exc(), epoch=epoch)
+        recording, seed = Recording(), derive_seed(self.seed, epoch, task_id, sample)
+        session = Session(self.client, endpoint, recording, affinity, barrier, sample, self.sampling, seed)
         reward, error = None, None
         parts: dict[str, float] = {}
         try:

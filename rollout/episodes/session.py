@@ -14,7 +14,8 @@ from rollout.chat.messages import Message, read_messages
 from rollout.chat.tool_calls import as_message, parse_reply
 from rollout.chat.tools import Tool, tool_schemas
 from rollout.client.affinity import Affinity
-from rollout.client.core import ClientCore
+from rollout.client.client import Client
+from rollout.client.core import core_of
 from rollout.episodes.endpoint.server import ChatEndpoint
 from rollout.episodes.recording import ChatTurn, Recording
 from rollout.episodes.tools import run_tool
@@ -41,7 +42,7 @@ class Session:
 
     def __init__(
         self,
-        core: ClientCore,
+        client: Client,
         endpoint: ChatEndpoint,
         recording: Recording,
         affinity: Affinity,
@@ -52,7 +53,7 @@ class Session:
     ) -> None:
         self.sampling = sampling
         self.stop_reason = None
-        self._core = core
+        self._client = client
         self._endpoint = endpoint
         self._recording = recording
         self._affinity = affinity
@@ -83,7 +84,7 @@ class Session:
     async def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Samples a completion and records it. A prompt that starts with all of a row's ids extends that row."""
         sampling = self._next_sampling(sampling)
-        prompt_ids = await self._core.encode(prompt)
+        prompt_ids = await self._client.encode(prompt)
         completion = await self._sample_from(prompt_ids, sampling)
         self._recording.add_turn(prompt_ids, completion, sampling.temperature)
         if isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping):
@@ -95,7 +96,7 @@ class Session:
     async def answer(self, task: Task, *, prompt_field: str | None = None, system: str | None = None) -> Completion:
         """Samples one reply to a task's prompt. A model without a chat template continues a text prompt."""
         prompt = find_prompt(task, prompt_field)
-        completion = await self.generate(await off_loop(self._core.model.encode_task_prompt, prompt, system))
+        completion = await self.generate(await off_loop(core_of(self._client).model.encode_task_prompt, prompt, system))
         self._record_messages(prompt_messages(prompt, system), completion)
         return completion
 
@@ -124,7 +125,7 @@ class Session:
         Without `parse_tool_calls`, the model sees the tools, and its whole reply is content.
         """
         sampling, number = self._next_sampling(sampling), self._requests
-        model, recording = self._core.model, self._recording
+        model, recording = core_of(self._client).model, self._recording
         given, earlier = read_messages(messages), list(recording.exchanges)
         rows = [row.token_ids for row in recording.rows]
         schemas = await off_loop(tool_schemas, tools) if tools is not None else None
@@ -191,7 +192,7 @@ class Session:
         recording, queued = self._recording, self._affinity.seconds_queued
         try:
             with recording.timed("engine"):
-                completion = await self._core.generate(prompt_ids, sampling, self._affinity)
+                completion = await core_of(self._client).generate(prompt_ids, sampling, self._affinity)
         except ContextFullError:
             self.stop_reason = "context"
             raise

@@ -5,7 +5,8 @@ import dataclasses
 
 import numpy as np
 
-from rollout.client.core import AnyClient, ClientCore, core_of
+from rollout.client.client import Client
+from rollout.client.core import AnyClient, core_of
 from rollout.episodes.session import Agent, Session
 from rollout.errors import require
 from rollout.model import Model
@@ -26,25 +27,28 @@ def with_teacher(agent: Agent, teacher: AnyClient) -> Agent:
         nonlocal compared
         core = core_of(teacher)
         if not compared:
-            await off_loop(_require_same_tokens, session._core.model, core.model)
+            await off_loop(_require_same_tokens, core_of(session._client).model, core.model)
             compared = True
         try:
             return await agent(session, task)
         finally:
             # Also for an episode that outgrew its context, which may still be trained on.
             if not (current := asyncio.current_task()) or not current.cancelling():
-                session._recording.rows[:] = [await _scored(row, core_of(teacher)) for row in session.rows]
+                session._recording.rows[:] = [await _scored(row, teacher) for row in session.rows]
 
     return distilled
 
 
-async def _scored(row: Row, teacher: ClientCore) -> Row:
+async def _scored(row: Row, teacher: AnyClient) -> Row:
     start = row.version_spans[0].start
-    scoring = teacher.score(row.token_ids, start)
-    if teacher.loop is asyncio.get_running_loop():
-        scores = await scoring
+    if isinstance(teacher, Client):
+        scores = await teacher.score(row.token_ids, start=start)
     else:
-        scores = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scoring, teacher.loop))
+        # A blocking client has an event loop of its own.
+        core = core_of(teacher)
+        scores = await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(core.score(row.token_ids, start), core.loop)
+        )
     logprobs = np.concatenate([np.full(start, np.nan, np.float32), scores.logprobs])
     return dataclasses.replace(row, teacher_logprobs=np.where(row.loss_mask, logprobs, np.float32("nan")))
 

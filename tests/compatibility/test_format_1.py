@@ -6,6 +6,7 @@ replaced, by `/FOLDER`.
 """
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pandas
 import pytest
 
 from engine_launcher.conformance.models import Reference
-from rollout import BlockingClient, InputError, Sampling, read_run, read_tasks, single_turn
+from rollout import BlockingClient, InputError, Position, Sampling, read_run, read_tasks, single_turn
 from rollout.runs import folder as folder_module
 from tests.support.commands import metrics_of, rollout
 from trainer_bridge import Schedule, collate, train
@@ -113,3 +114,12 @@ def test_generate_resumes_it(folder, embedded_url):
     assert generate(folder, embedded_url, "--limit", 3) == ""
     after = pandas.read_parquet(folder / "generated" / "trajectories")
     assert after["group_id"].tolist()[:4] == before["group_id"].tolist() and after["task_id"].tolist()[4:] == [2, 2]
+
+
+def test_records_that_a_user_pickled_still_load(folder):
+    """The file has a group, the last turn as a `Conversation`, and a stream's position."""
+    loaded = pickle.loads((folder / "records.pickle").read_bytes())
+    for group, conversation, position in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert collate([group]).token_ids.tolist() == [[5, 6]] and group[0].task_set is None
+        assert (conversation.arrays, conversation.prompt_messages, conversation.stop_reason) == ({}, 1, "answered")
+        assert position == Position(seed=1, tasks=3, shuffle=True, issued=2, pending=(1,))

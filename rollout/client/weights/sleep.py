@@ -83,7 +83,7 @@ class Sleep:
             if reference:
                 await reference.require_agreement(replica, self._timeout)
         except RolloutError as error:
-            self._remove(replica, "did not wake as it was", error)
+            self._remove(replica, "did not wake with its weights", error)
 
     def _remove(self, replica: Replica, fault: str, error: RolloutError) -> str:
         self._pool.set_unverified(replica, True)

@@ -45,6 +45,7 @@ class _Weights:
     checked: bool
     reference: ReferenceScores | None = None
     seconds_to_load: float = 0.0
+    was_taken: bool = False
 
 
 class WeightUpdater:
@@ -63,15 +64,12 @@ class WeightUpdater:
 
     async def update(self, transport: WeightTransport, version: int, probe: Probe | None) -> WeightUpdate:
         """Sends new weights, which become the current ones if any replica takes them. The others are removed."""
-        pool, weights, adopted = self._pool, _Weights(version, transport, checked=probe is not None), False
+        pool, weights = self._pool, _Weights(version, transport, checked=probe is not None)
         try:
             await transport.open()
             for rounds_left in reversed(range(UPDATE_ROUNDS)):
-                try:
-                    if update := await self._update_all(weights, probe):
-                        return update
-                finally:
-                    adopted = self._current is weights
+                if update := await self._update_all(weights, probe):
+                    return update
                 faults = " ".join(str(replica.state.fault) for replica in pool.replicas)
                 # A first update that reachable engines fail shows a wrong set-up, which no restart fixes.
                 if not rounds_left or (not self._current and len(pool.reachable) == len(pool.replicas)):
@@ -82,7 +80,7 @@ class WeightUpdater:
                     break
             raise WeightUpdateError(faults)
         finally:
-            if not adopted:
+            if not weights.was_taken:
                 self._unused.append(transport)
             await self._close_unused()
 
@@ -177,6 +175,7 @@ class WeightUpdater:
             if error is None:
                 updated[replica] = task.result()
                 self._replace_current(weights)
+                weights.was_taken = True
                 pool.admit(replica)
             else:
                 fault = f"did not take version {weights.version}: {str(error) or type(error).__name__}"

@@ -2,7 +2,9 @@
 
 import asyncio
 
-from rollout import task_messages
+import numpy as np
+
+from rollout import Client, Scores, collect, single_turn, task_messages, with_teacher
 from tests.rollout.chat.test_tools import add, call
 
 
@@ -47,3 +49,28 @@ async def test_answer_records_the_tasks_messages_and_timeout_expires(scripted):
 
     episode = await engine.play(agent)
     assert episode.reward == 1 and [message["content"] for message in episode.messages] == ["count", "one", "two"]
+
+
+async def test_sessions_and_teachers_call_a_subclasss_methods(fake):
+    class Mine(Client):
+        async def encode(self, prompt):
+            return await super().encode([9, *prompt])
+
+        async def score(self, token_ids, *, start):
+            return Scores(np.full(len(token_ids) - start, -7, np.float32), None, None)
+
+    async def agent(session, task):
+        await session.generate([5])
+
+    async with Mine(fake.url) as client:
+        ((episode,),) = await collect(client, with_teacher(agent, client), [{}])
+    (row,) = episode.rows
+    assert row.token_ids[:2].tolist() == [9, 5] and row.teacher_logprobs[2:].tolist() == [-7] * 3
+
+
+async def test_episodes_fail_if_their_client_closes_before_they_start(fake):
+    async with Client(fake.url) as client:
+        collecting = asyncio.create_task(collect(client, single_turn(None), [{"prompt": "one"}]))
+        await asyncio.sleep(0)
+    ((episode,),) = await collecting
+    assert "not open" in episode.error
