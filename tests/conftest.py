@@ -16,11 +16,15 @@ def pytest_configure():
     # Tests run in several processes, and torch is several times slower when its threads spin on a busy core.
     torch.set_num_threads(1)
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    # vLLM then starts one process fewer, as it does on one GPU, and does not spend a minute compiling its sampler.
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keeps the tests that share started engines or a cluster in one process, so that those start once."""
+    # The longest go first, so that the processes end together.
+    items.sort(key=lambda item: not item.get_closest_marker("vllm"))
     for item in items:
         shared = item._fixtureinfo.name2fixturedefs
         is_shared = any(shared[name][-1].scope != "function" for name in ("engines", "cluster") if name in shared)

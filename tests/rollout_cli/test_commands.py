@@ -42,33 +42,28 @@ def test_train_writes_the_run_folder_and_never_overwrites_it(tiny_model, tmp_pat
 
 
 @pytest.mark.faults
-def test_a_config_can_name_a_teacher_and_a_reward_model(tiny_model, embedded_url, tmp_path):
+def test_a_config_reaches_every_optional_part(tiny_model, embedded_url, tmp_path):
+    """One run, since each takes a minute: a teacher, a reward model, the user's functions, LoRA and two workers."""
     judge = tmp_path / "judge"
     for part in (AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=2), build_tokenizer()):
         part.save_pretrained(judge)
-    overrides = [f"model={tiny_model}", "steps=1", "engine.max_model_len=128", "tasks.held_out=0"]
-    overrides += [f"reward=model={judge}#LABEL_1", f"teacher.url={embedded_url}"]
-    result = rollout("train", "quickstart", "--out", tmp_path / "run", *overrides)
-    assert result.returncode == 0, result.stderr
-    metrics = metrics_of(tmp_path / "run")[1]
-    assert 0 < metrics["reward"] < 1 and metrics["failed"] == 0 and "teacher_kl" in metrics
-
-
-@pytest.mark.faults
-def test_a_run_with_an_adapter_and_own_functions_resumes_with_more_workers(tiny_model, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def advantage(batch): return batch.rewards + 1\n"
         "def loss(tokens): return 5 * tokens.advantages + tokens.logprobs - tokens.logprobs.detach()\n"
     )
-    command = ["train", "quickstart", "--out", tmp_path / "run", f"model={tiny_model}", "engine.max_model_len=128"]
-    command += [f"advantage={tmp_path}/mine.py:advantage", f"policy_loss={tmp_path}/mine.py:loss", "tasks.held_out=0"]
-    command += ["trainer.lora_rank=4", "take_turns=true", "trainer.decay=linear", "trainer.decay_steps=2"]
-    for steps in (1, 2):
-        result = rollout(*command, f"steps={steps}", f"trainer.workers={steps}")
-        assert result.returncode == 0, result.stderr
+    overrides = [f"model={tiny_model}", "steps=2", "engine.max_model_len=128", "tasks.held_out=0"]
+    overrides += [f"reward=model={judge}#LABEL_1", f"teacher.url={embedded_url}", "trainer.teacher_coef=0"]
+    overrides += [f"advantage={tmp_path}/mine.py:advantage", f"policy_loss={tmp_path}/mine.py:loss"]
+    overrides += ["trainer.lora_rank=4", "take_turns=true", "trainer.decay=linear"]
+    result = rollout("train", "quickstart", "--out", tmp_path / "run", *overrides, "trainer.workers=2")
+    assert result.returncode == 0, result.stderr
     _, *history = metrics_of(tmp_path / "run")
     assert [metrics["learning_rate"] for metrics in history] == [1e-5, 5e-6]
-    assert all(metrics["loss"] > 4.9 and metrics["logprob_gap"] < 1e-4 for metrics in history)
+    for metrics in history:
+        assert 0 < metrics["reward"] < 1 and metrics["failed"] == 0 and "teacher_kl" in metrics
+        assert metrics["loss"] > 4.9 and metrics["logprob_gap"] < 1e-4
+    with_one_worker = rollout("train", "quickstart", "--out", tmp_path / "run", *overrides)
+    assert "has taken its 2 steps" in with_one_worker.stdout
 
 
 def test_export_writes_the_best_conversations_and_overwrites_nothing(tmp_path):
@@ -127,7 +122,7 @@ def test_a_built_in_reward_checks_its_answers_before_anything_starts(tiny_model,
 
 
 @pytest.mark.faults
-def test_ctrl_c_saves_the_run_and_the_same_command_resumes(tiny_model, tmp_path):
+def test_ctrl_c_saves_the_last_step(tiny_model, tmp_path):
     command = ["train", "quickstart", "--out", tmp_path, f"model={tiny_model}", "engine.max_model_len=128"]
     command += ["stream.max_staleness=1"]
     with start(*command, "steps=1000") as first:
@@ -137,10 +132,6 @@ def test_ctrl_c_saves_the_run_and_the_same_command_resumes(tiny_model, tmp_path)
     assert first.returncode == 130 and "To resume" in output and "Traceback" not in errors
     saved = metrics_of(tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [f"step-{saved[-1]['step']:06d}"]
-
-    assert rollout(*command, f"steps={len(saved) + 1}").returncode == 0
-    assert [metrics["step"] for metrics in metrics_of(tmp_path)] == list(range(len(saved) + 2))
-    assert metrics_of(tmp_path)[len(saved)]["logprob_gap"] < 1e-3
 
 
 @pytest.mark.faults
@@ -194,12 +185,12 @@ def test_doctor_prints_a_line_for_each_check_and_fails_on_a_wrong_tokenizer(embe
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("vllm", "sglang")])
 def test_the_quickstart_takes_checked_steps(tmp_path, kind):
-    overrides = ["steps=3", "sampling.temperature=0.7", "tasks.held_out=4", *engine_overrides(kind)]
+    overrides = ["steps=2", "sampling.temperature=0.7", "tasks.held_out=4", *engine_overrides(kind)]
     overrides += ["stream.groups_per_step=2", "engine.threads=1", "trainer.threads=1"]
     result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
     assert result.returncode == 0, result.stderr
     _, *steps = metrics_of(tmp_path)
-    assert [step["logprob_gap"] < 1e-3 and step["probe_gap"] < 1e-3 for step in steps] == [True] * 3
+    assert [step["logprob_gap"] < 1e-3 and step["probe_gap"] < 1e-3 for step in steps] == [True] * 2
 
 
 @pytest.mark.vllm

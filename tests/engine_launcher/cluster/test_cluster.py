@@ -39,7 +39,8 @@ def cluster(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / "token").write_text(secrets.token_hex(32))
     environment = {
-        **os.environ,
+        # A local Ray that an earlier test started leaves its own settings behind.
+        **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
         "HOME": str(home),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -65,8 +66,8 @@ def drive_the_other_node(model, next_model, folder):
     from engine_launcher.weights import shipping
 
     # As if the second node had an address of its own.
-    replica = Supervisor._replica
-    Supervisor._replica = lambda self, weights, is_here, _: replica(self, weights, is_here, WORKER)
+    replica = Supervisor._replica_config
+    Supervisor._replica_config = lambda self, weights, is_here, _: replica(self, weights, is_here, WORKER)
     shipping.CHUNK_BYTES = 20_000
     sends, send = [], shipping.Shipper._send
     shipping.Shipper._send = lambda *arguments: sends.append(arguments) or send(*arguments)
