@@ -46,9 +46,9 @@ trainers-environment: install
 browser-environment: install
 	sh tests/environments/browser.sh $(BIN)/python
 
-# All but the chaos run and SGLang. Marks share a run of pytest where they can, and so its started engines.
+# All but the chaos tests and SGLang. Marks share a run of pytest where they can, and so its started engines.
 test-slow: environments
-	$(PYTEST) -m 'faults or vllm or browser' $(ARGS)
+	$(PYTEST) -m '(faults or vllm or browser) and not chaos' $(ARGS)
 	$(TRAINERS_PYTEST) -m 'trainers or docs' $(ARGS)
 
 test-vllm: install vllm-environment
@@ -70,7 +70,7 @@ test-faults: install
 	$(PYTEST) -m faults $(ARGS)
 
 test-chaos: install
-	$(BIN)/pytest -m chaos -rP --timeout 1800 $(ARGS)
+	$(BIN)/pytest -m 'chaos and not vllm' -rP --timeout 1800 $(ARGS)
 
 # The peer is installed apart, and without its own requirements, which are a whole trainer's.
 $(ENGINES)/peers/.installed: | install

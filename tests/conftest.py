@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from engine_launcher.conformance.models import Reference, build_model, build_tokenizer
-from rollout import Client, Limits
+from rollout import BlockingClient, Client, Limits
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import engine_process
 
@@ -54,10 +54,17 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
-def embedded_url(tiny_model, tmp_path_factory):
-    """A real engine that tests share. One that needs certain weights loads them."""
+def shared_engine(tiny_model, tmp_path_factory):
     with engine_process(tiny_model, tmp_path_factory.mktemp("logs") / "engine.log") as url:
         yield url
+
+
+@pytest.fixture
+def embedded_url(shared_engine, tiny_model):
+    """A real engine with the tiny model's weights at version 0, whichever tests have used it before."""
+    with BlockingClient(shared_engine, engine="embedded") as client:
+        client.load_weights(tiny_model, 0)
+    return shared_engine
 
 
 @pytest.fixture

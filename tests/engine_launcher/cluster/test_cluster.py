@@ -39,8 +39,7 @@ def cluster(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / "token").write_text(secrets.token_hex(32))
     environment = {
-        # A local Ray that an earlier test started leaves its own settings behind.
-        **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
+        **os.environ,
         "HOME": str(home),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rollout import BlockingClient, Client, RolloutError
+from rollout import Client, RolloutError
 from tests.support.fake_engine import reply
 
 DIALECT = """
@@ -56,11 +56,9 @@ def package(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_it_passes_the_shipped_suite(package, embedded_url, tiny_model):
+def test_it_passes_the_shipped_suite(package, embedded_url):
+    # The suite builds its model from the same seed as the engine's.
     (package / "test_plain.py").write_text(SUITE.replace("URL", embedded_url))
-    # The suite's own model is built from the same seed.
-    with BlockingClient(embedded_url, engine="embedded") as client:
-        client.load_weights(tiny_model, 0)
     result = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=package, capture_output=True, text=True)
     assert result.returncode == 0 and "18 passed, 8 skipped" in result.stdout, result.stdout
 

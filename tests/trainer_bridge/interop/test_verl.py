@@ -19,8 +19,8 @@ async def two_turns(session, task):
 
 
 @pytest.fixture(scope="module")
-def groups(embedded_url, tiny_model):
-    with BlockingClient(embedded_url) as client:
+def groups(shared_engine, tiny_model):
+    with BlockingClient(shared_engine) as client:
         client.load_weights(tiny_model, 0)
         return client.collect(two_turns, [{"ids": [5, 6]}, {"ids": [7, 8, 9, 10, 11]}], group_size=4, seed=0)
 

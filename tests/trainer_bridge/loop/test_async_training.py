@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pandas
@@ -17,7 +18,7 @@ from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
 TEMPERATURE = 0.8
 # Mostly short, with a long one now and then.
 TASKS = [{"prompt": [50 + number], "length": 240 if number % 4 == 3 else 12} for number in range(16)]
-KINDS = [pytest.param("embedded", marks=pytest.mark.faults), pytest.param("vllm", marks=pytest.mark.vllm)]
+EMBEDDED = pytest.param("embedded", marks=pytest.mark.faults)
 
 
 async def agent(session, task):
@@ -56,16 +57,15 @@ def gaps(frame, references, shift=0):
     return np.concatenate(found)
 
 
-@pytest.fixture(scope="module", params=KINDS)
-def engines(request, tiny_model, tmp_path_factory):
-    spec = EngineSpec(model=tiny_model, gpus=0, threads=1, replicas=2, **engine_settings(request.param))
-    with launch(spec, log_dir=tmp_path_factory.mktemp("logs")) as engines:
-        yield engines
+def launched(kind, model, logs, replicas):
+    return launch(EngineSpec(model=model, gpus=0, threads=1, replicas=replicas, **engine_settings(kind)), log_dir=logs)
 
 
-def test_every_token_matches_the_weights_of_its_version(engines, tiny_model, tmp_path):
+@pytest.mark.parametrize("kind", [EMBEDDED, pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_every_token_matches_the_weights_of_its_version(tiny_model, tmp_path, kind, embedded_url):
     trainer = RecordingTrainer(tiny_model, tmp_path)
-    with BlockingClient(engines, flush_tokens=32) as client:
+    server = nullcontext(embedded_url) if kind == "embedded" else launched(kind, tiny_model, tmp_path, 1)
+    with server as engines, BlockingClient(engines, flush_tokens=32) as client:
         history, frame = run(client, trainer, tmp_path / "run", steps=8)
     ages = {
         step - 1 - version for step, own in zip(frame["step"], frame["versions"], strict=True) for version in own[1:]
@@ -77,9 +77,13 @@ def test_every_token_matches_the_weights_of_its_version(engines, tiny_model, tmp
     assert any(metrics["ratio_p01"] < 0.9 < 1.1 < metrics["ratio_p99"] for metrics in history[1:])
 
 
-def test_killing_or_freezing_one_of_two_engines_costs_no_sample(engines, tiny_model, tmp_path):
+@pytest.mark.parametrize("kind", [EMBEDDED, pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.chaos])])
+def test_killing_or_freezing_one_of_two_engines_costs_no_sample(tiny_model, tmp_path, kind):
     trainer = RecordingTrainer(tiny_model, tmp_path)
-    with BlockingClient(engines, flush_tokens=16, limits=Limits(stall_timeout=8, connect_timeout=8)) as client:
+    with (
+        launched(kind, tiny_model, tmp_path, 2) as engines,
+        BlockingClient(engines, flush_tokens=16, limits=Limits(stall_timeout=8, connect_timeout=8)) as client,
+    ):
 
         def strike(metrics):
             if metrics["step"] in (2, 6):
