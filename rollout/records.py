@@ -58,6 +58,12 @@ class Completion:
     __setstate__ = _unpickle
 
     @property
+    def answer(self) -> str:
+        """The reply without its reasoning. It is empty if the reply ended inside a thought."""
+        _, closed, answer = self.text.partition("</think>")
+        return answer.strip() if closed else "" if self.text.lstrip().startswith("<think>") else self.text
+
+    @property
     def versions(self) -> NDArray[np.int32]:
         """The version of the weights that sampled each token."""
         return expand_versions(self.version_spans, len(self.token_ids))
