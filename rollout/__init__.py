@@ -17,7 +17,7 @@ from rollout.rewards.load import load_reward
 from rollout.runs.read import best_chats, read_run, rescore
 from rollout.sampling import Sampling
 from rollout.tasks.order import Position
-from rollout.tasks.prompts import task_messages
+from rollout.tasks.prompts import task_messages, task_tools
 from rollout.tasks.reading import read_tasks
 
 # Where the first release had `Position`, which users pickle with their checkpoints.
@@ -52,6 +52,7 @@ __all__ = [
     "rescore",
     "single_turn",
     "task_messages",
+    "task_tools",
     "tool_loop",
     "with_teacher",
 ]

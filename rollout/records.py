@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout.reasoning import split_reasoning
 from rollout.token_arrays import Arrays, after_unsampled, concatenate
 
 TokenIds = NDArray[np.int32]
@@ -41,6 +42,36 @@ def expand_versions(spans: Iterable[VersionSpan], length: int) -> NDArray[np.int
     return versions
 
 
+@dataclass(frozen=True, slots=True)
+class ReplyParts:
+    """The answer and the reasoning of the reply `text`."""
+
+    text: str
+    answer: str
+    reasoning: str | None
+
+    @classmethod
+    def of(cls, text: str) -> "ReplyParts":
+        thought = split_reasoning(text)
+        return cls(text, thought.rest, thought.reasoning)
+
+    def split(self, completion: "Completion") -> "ReplyParts":
+        # A copy of the completion may have been given another text.
+        return self if completion.text == self.text else self.of(completion.text)
+
+
+class Splitter(Protocol):
+    """Finds a completion's parts. That may take its ids and its model's tokenizer, so it waits for the first use."""
+
+    def split(self, completion: "Completion") -> ReplyParts: ...
+
+
+def _pickled_with_parts(completion: "Completion") -> list[Any]:
+    """A completion's state, in which its parts replace the splitter, as that may hold a tokenizer."""
+    names = (known.name for known in fields(completion))
+    return [completion._parts() if name == "_splitter" else getattr(completion, name) for name in names]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Completion:
     """One generation. `token_ids` has every sampled token; `text` omits the end token and the stop string.
@@ -54,19 +85,28 @@ class Completion:
     finish_reason: FinishReason
     version_spans: tuple[VersionSpan, ...]
     arrays: Arrays = field(default_factory=dict, kw_only=True)
+    _splitter: Splitter | None = field(default=None, kw_only=True, repr=False)
 
+    __getstate__ = _pickled_with_parts
     __setstate__ = _unpickle
 
     @property
     def answer(self) -> str:
-        """The reply without its reasoning. It is empty if the reply ended inside a thought."""
-        _, closed, answer = self.text.partition("</think>")
-        return answer.strip() if closed else "" if self.text.lstrip().startswith("<think>") else self.text
+        """The reply without its reasoning, and without tool calls that were read. A cut-off thought has none."""
+        return self._parts().answer
+
+    @property
+    def reasoning(self) -> str | None:
+        """What the model thought, or None if the reply has no thought."""
+        return self._parts().reasoning
 
     @property
     def versions(self) -> NDArray[np.int32]:
         """The version of the weights that sampled each token."""
         return expand_versions(self.version_spans, len(self.token_ids))
+
+    def _parts(self) -> ReplyParts:
+        return self._splitter.split(self) if self._splitter else ReplyParts.of(self.text)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -77,6 +117,7 @@ class Conversation(Completion):
     prompt_messages: int
     stop_reason: str
 
+    __getstate__ = _pickled_with_parts
     __setstate__ = _unpickle
 
     @classmethod
@@ -84,7 +125,7 @@ class Conversation(Completion):
         cls, last: Completion, messages: list[dict[str, Any]], prompt_messages: int, stop_reason: str
     ) -> "Conversation":
         turn = last.token_ids, last.logprobs, last.text, last.finish_reason, last.version_spans
-        return cls(*turn, messages, prompt_messages, stop_reason, arrays=last.arrays)
+        return cls(*turn, messages, prompt_messages, stop_reason, arrays=last.arrays, _splitter=last._splitter)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollout import ContextFullError, Task, read_tasks
-from rollout.model import Model, read_chat_template, read_model_config
+from rollout.chat.codec import ChatCodec, ChatOptions
+from rollout.model import read_model_config
 from rollout.rewards.builtin.matching import expected_answer
 from rollout.rewards.builtin.numbers import expected_number
-from rollout.tasks.prompts import find_prompt
+from rollout.tasks.prompts import find_prompt, task_tools
 from rollout_cli.inputs import AgentConfig
 
 ANSWER_CHECKS: dict[str | None, Callable[[Task], object]] = {
@@ -43,20 +44,22 @@ class TaskReader:
         prompt = find_prompt(task, self.agent_config.prompt_field)
         if self.agent_config.reward in ANSWER_CHECKS:
             ANSWER_CHECKS[self.agent_config.reward](task)
+        tools, variables = task_tools(task), task.get("chat_template_kwargs")
         # No token is shorter than a byte, so most prompts need no tokenizing.
-        if isinstance(prompt, str) and len(prompt.encode(errors="replace")) + self._overhead <= self._limit:
+        is_text = isinstance(prompt, str) and not (tools or variables)
+        if is_text and len(str(prompt).encode(errors="replace")) + self._overhead <= self._limit:
             return
-        if (length := len(self._model.encode_task_prompt(prompt, self.agent_config.system))) > self._limit:
+        if (length := len(self._codec.encode_task(prompt, self.agent_config.system, tools, variables))) > self._limit:
             advice = "" if self.skips_overlong else ": shorten it, raise the limit, or set overlong to skip"
             raise ContextFullError(f"the prompt has {length} tokens, over the limit of {self._limit}{advice}")
 
     @functools.cached_property
-    def _model(self) -> Model:
-        return Model(self.model, read_chat_template(self.chat_template) if self.chat_template else None)
+    def _codec(self) -> ChatCodec:
+        return ChatCodec(self.model, ChatOptions.read(self.chat_template))
 
     @functools.cached_property
     def _overhead(self) -> int:
-        return len(self._model.encode_task_prompt("a", self.agent_config.system)) + SPARE_TOKENS
+        return len(self._codec.encode_task("a", self.agent_config.system)) + SPARE_TOKENS
 
     @functools.cached_property
     def _limit(self) -> int:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from rollout.chat.messages import prompt_messages
 from rollout.errors import InputError, RewardError, require, suggest
-from rollout.model import load_tokenizer, prompt_messages
+from rollout.model import load_tokenizer
 from rollout.records import Completion, Conversation, Task
 from rollout.tasks.prompts import find_prompt
 from rollout.threads import off_loop

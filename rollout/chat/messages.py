@@ -1,14 +1,41 @@
 """Normalises agents' messages to the form that chat templates read."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from rollout.errors import InputError, require
+from rollout.model import Messages
 
 Message = dict[str, Any]
 # SDKs and frameworks add other keys to a message that they hand back, which must not make it another message.
-KEPT_KEYS = ("name", "tool_call_id", "reasoning_content")
+KEPT_KEYS = ("name", "tool_call_id")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file", "document": "a file"}
+
+
+def prompt_messages(prompt: str | Messages, system: str | None) -> list[Any]:
+    """A prompt as chat messages. Text becomes a user message, and `system` is added unless the prompt has one."""
+    messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    has_system = messages[0]["role"] in ("system", "developer")
+    return [{"role": "system", "content": system}, *messages] if system and not has_system else messages
+
+
+def refuse_media(message: Mapping[str, Any], place: str) -> None:
+    """Raises if a message has an image, audio, a video or a file, in any API's spelling."""
+    content = message.get("content")
+    if isinstance(content, str) and len(message) == 2:
+        return
+    parts = [part for part in content if isinstance(part, Mapping)] if isinstance(content, list | tuple) else []
+    names = [key for holder in (message, *parts) for key, value in holder.items() if _is_set(value)]
+    for name in (*(part.get("type") for part in parts), *names):
+        if kind := _MEDIA.get(str(name).removeprefix("input_").removesuffix("_url").removesuffix("s")):
+            raise InputError(f"{place} has {kind} ({name!r}), but only text can be trained on: remove it")
+
+
+def is_prefill(message: Message) -> bool:
+    """Whether a conversation that ends in this message asks the model to continue it."""
+    return message["role"] == "assistant" and "tool_calls" not in message
 
 
 def read_messages(messages: Sequence[Any]) -> list[Message]:
@@ -32,32 +59,50 @@ def _read_message(message: Any, index: int) -> Message:
         message = message.model_dump()
     if not isinstance(message, dict | Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"message {index} needs a 'role' and a 'content'")
+    refuse_media(message, f"message {index}")
     content = message.get("content")
-    read: Message = {
-        "role": "system" if message["role"] == "developer" else message["role"],
-        "content": content if isinstance(content, str) else _read_content(content, index),
-    }
+    read: Message = {"role": "system" if message["role"] == "developer" else message["role"]}
+    read |= {"content": content} if isinstance(content, str) else _read_parts(content, index)
     if len(message) > 2 or content is None:
         read |= {key: message[key] for key in KEPT_KEYS if message.get(key) and isinstance(message[key], str)}
-        if calls := message.get("tool_calls"):
+        for key in reversed(REASONING_KEYS):
+            if message.get(key) and isinstance(message[key], str):
+                read["reasoning_content"] = message[key]
+        if _is_set(calls := _as_list(message.get("tool_calls"))):
             require(isinstance(calls, list | tuple), f"message {index}: tool_calls must be a list")
             read["tool_calls"] = [_read_call(call, index) for call in calls]
         require(content is not None or read["role"] == "assistant", f"message {index} has no 'content'")
     return read
 
 
-def _read_content(content: Any, index: int) -> str:
-    parts = content or ()
-    require(
-        isinstance(parts, list | tuple)
-        and all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts),
-        f"message {index}: content must be text, or a list of text parts",
-    )
-    return "".join(part["text"] for part in parts)
+def _read_parts(content: Any, index: int) -> Message:
+    parts = () if content is None else _as_list(content)
+    expected = f"message {index}: content must be text, or a list of text parts"
+    require(isinstance(parts, list | tuple), expected)
+    texts, thoughts = [], []
+    for part in parts:
+        match part:
+            case {"type": "thinking", "thinking": str(thought)}:
+                thoughts.append(thought)
+            case str(text) | {"text": str(text)}:
+                texts.append(text)
+            case _:
+                refuse_media({"content": [part]}, f"message {index}")
+                raise InputError(f"{expected}, not {part!r:.60}")
+    return {"content": "".join(texts)} | ({"reasoning_content": "".join(thoughts)} if thoughts else {})
+
+
+def _as_list(value: Any) -> Any:
+    # pandas hands lists over as numpy arrays.
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, Sized) and len(value) == 0)
 
 
 def _read_call(call: Any, index: int) -> Message:
-    function = call.get("function") if isinstance(call, Mapping) else None
+    function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f"message {index}: each tool call needs a 'function' with a 'name'")
     arguments = function.get("arguments") or {}

@@ -8,9 +8,10 @@ from typing import Any
 from rollout.errors import InputError, require
 
 Tool = Callable[..., Any]
+Schemas = list[dict[str, Any]] | None
 
 
-def tool_schemas(tools: Sequence[Tool | Mapping[str, Any]] | None) -> list[dict[str, Any]] | None:
+def tool_schemas(tools: Sequence[Tool | Mapping[str, Any]] | None) -> Schemas:
     """Converts functions to tool schemas in OpenAI's format. Schemas in that format pass through."""
     require(tools is None or isinstance(tools, list | tuple), "tools must be a list of functions or schemas")
     return [_schema(tool) for tool in tools] if tools else None

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal, Self, cast
 
+from rollout.chat.codec import ChatOptions
 from rollout.client.affinity import Affinity
 from rollout.client.core import ClientCore, ClientOptions
 from rollout.client.counters import Counters
@@ -17,7 +18,7 @@ from rollout.dialects.registry import find_dialects
 from rollout.errors import RolloutError, require
 from rollout.fleet import Fleet, UrlFleet
 from rollout.limits import Limits
-from rollout.model import Prompt, read_chat_template
+from rollout.model import Prompt
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import DEFAULT_SAMPLING, Sampling
 from rollout.threads import off_loop
@@ -30,6 +31,10 @@ class Client:
         engines: What `launch()` returned, a URL, or several URLs.
         model: The folder or hub name with the model's config and tokenizer. By default, what the engines name.
         chat_template: Jinja text, or a file of it, in place of the model's template.
+        chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
+        response_template: How to parse replies, in transformers' format or as a JSON file of it.
+        allow_special_tokens: True makes a special token that a message spells out the real token.
+        trust_remote_code: True lets the model's own tokenizer code run.
         engine: The kind of engine, or "auto".
         api_key: The key for engines that are given by URL.
         admin_key: Their key for control routes, if that is another one.
@@ -51,6 +56,10 @@ class Client:
         *,
         model: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        response_template: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        allow_special_tokens: bool = False,
+        trust_remote_code: bool = False,
         engine: str = "auto",
         api_key: str | None = None,
         admin_key: str | None = None,
@@ -71,7 +80,9 @@ class Client:
         self._options = ClientOptions(
             fleet=engines if isinstance(engines, Fleet) else UrlFleet(engines, api_key, admin_key),
             model_name=None if model is None else os.fspath(model),
-            chat_template=read_chat_template(chat_template) if chat_template else None,
+            chat=ChatOptions.read(
+                chat_template, chat_template_kwargs, response_template, allow_special_tokens, trust_remote_code
+            ),
             dialects=find_dialects(engine),
             preferences=Preferences(encoding, text == "engine", flush_tokens, keep_prefix_cache),
             split_tokens=flush_tokens if split_requests else None,
@@ -108,10 +119,10 @@ class Client:
 
     async def encode(self, prompt: Prompt) -> TokenIds:
         """The ids that `generate` would send for `prompt`."""
-        model = self._open_core().model
+        codec = self._open_core().codec
         if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
-            return await off_loop(model.encode, cast(Any, prompt))
-        return model.checked_ids(cast(Any, prompt))
+            return await off_loop(codec.encode, cast(Any, prompt))
+        return codec.model.checked_ids(cast(Any, prompt))
 
     async def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
         """Samples one completion of token ids, chat messages, or a string taken as it is.

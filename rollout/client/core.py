@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
+from rollout.chat.codec import ChatCodec, ChatOptions, LazySplitter
 from rollout.client.affinity import Affinity
 from rollout.client.counters import Counters
 from rollout.client.generation import Generation
@@ -24,7 +25,6 @@ from rollout.dialects.registry import open_dialect
 from rollout.errors import ContextFullError, RolloutError, UnreachableError, require
 from rollout.fleet import Endpoint, Fleet
 from rollout.limits import Limits
-from rollout.model import Model
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling
 from rollout.threads import off_loop
@@ -37,7 +37,7 @@ class ClientOptions(NamedTuple):
 
     fleet: Fleet
     model_name: str | None
-    chat_template: str | None
+    chat: ChatOptions
     dialects: Sequence[type[Dialect]]
     preferences: Preferences
     split_tokens: int | None
@@ -60,15 +60,16 @@ class ClientCore:
         counters: Counters,
         http: HttpSessions,
         connections: Sequence[Connection],
-        model: Model,
+        codec: ChatCodec,
     ) -> None:
-        limits = options.limits
+        limits, model = options.limits, codec.model
         replicas = [
             Replica(index, connection, model.vocab_size, options.split_tokens, counters)
             for index, connection in enumerate(connections)
         ]
         self.options = options
         self.counters = counters
+        self.codec = codec
         self.model = model
         self.loop = asyncio.get_running_loop()
         self.pool = ReplicaPool(replicas, limits.requests_per_engine, counters)
@@ -92,13 +93,13 @@ class ClientCore:
         try:
             connections = [await _connect(options, http, endpoint) for endpoint in endpoints]
             name = options.model_name or endpoints[0].model or connections[0].dialect.model
-            model = await off_loop(Model, name, options.chat_template)
+            codec = await off_loop(ChatCodec, name, options.chat)
         except BaseException:
             await http.close()
             raise
         for connection in connections:
             log.info("Generating through %s%s", connection.endpoint.url, connection.dialect.route)
-        return cls(options, counters, http, connections, model)
+        return cls(options, counters, http, connections, codec)
 
     @property
     def routes(self) -> dict[str, str]:
@@ -111,7 +112,8 @@ class ClientCore:
     async def generate(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, affinity: Affinity) -> Completion:
         """Samples after ids that `Model` has validated."""
         seed = sampling.seed if self.options.send_seeds else None
-        generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed)
+        budget, splitter = self._budget(len(prompt_ids), sampling), LazySplitter(self.codec, prompt_ids, sampling.stop)
+        generation = Generation(prompt_ids, sampling, budget, seed, splitter)
         await self._retrier.finish(generation, affinity)
         if generation.was_cut_short:
             self.counters.cut_short += 1

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from rollout.chat.template import ChatTemplate
 from rollout.client.affinity import Affinity
 from rollout.client.core import AnyClient, ClientCore, core_of
 from rollout.client.weights.verify import probe_prompt, tolerance_for
@@ -63,6 +64,7 @@ async def examine(client: AnyClient, *, quick: bool = False, tolerance: float | 
         ("hidden sampling defaults", doctor.nothing_is_truncated, False),
         ("group diversity", doctor.samples_differ, True),
         ("chat template", doctor.template_extends, False),
+        ("tool calls", doctor.calls_are_read_back, False),
     ]
     findings: list[Finding] = []
     for name, check, is_quick in checks:
@@ -91,7 +93,7 @@ class _Doctor:
         self._scores: list[Scores] = []
 
     async def tokens_come_back(self) -> str:
-        encode = [off_loop(self._model.encode_task_prompt, prompt, None) for prompt in PROMPTS]
+        encode = [off_loop(self._core.codec.encode_task, prompt) for prompt in PROMPTS]
         self._samples = await self._sample([*await asyncio.gather(*encode), *self._open_prompts], 1.0, self._tokens)
         count = sum(len(sample.completion.token_ids) for sample in self._samples)
         return f"{count} valid tokens from {', '.join(sorted(set(self._core.routes.values())))}"
@@ -186,13 +188,12 @@ class _Doctor:
         return f"{distinct} of {GROUP_SIZE} samples are distinct"
 
     async def template_extends(self) -> str:
-        if not await off_loop(lambda: self._model.has_chat_template):
-            raise NotImplementedError("the model has no chat template")
+        template = await self._require_template()
         messages = [{"role": "user", "content": "One?"}]
         for answer, question in (("Two.", "Three?"), ("Four.", "Five?")):
-            sampled = await off_loop(self._model.render, messages) + answer
+            sampled = await off_loop(template.render, messages) + answer
             messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
-            later = await off_loop(self._model.render, messages)
+            later = await off_loop(template.render, messages)
             # Some templates leave the space before an answer for the model to sample.
             if not "".join(later.split()).startswith("".join(sampled.split())):
                 raise _Failed(
@@ -200,6 +201,20 @@ class _Doctor:
                     "train each turn as its own row, or use a template that keeps its history"
                 )
         return "each turn extends the one before"
+
+    async def calls_are_read_back(self) -> str:
+        template = await self._require_template()
+        if not await off_loop(lambda: template.lists_tools or template.call_form):
+            raise NotImplementedError("the chat template has no tools")
+        reader = await off_loop(self._core.codec.call_reader)
+        verb = "asks for" if template.call_form == "content" else "writes"
+        return f"a call as the chat template {verb} it is read back ({reader.name})"
+
+    async def _require_template(self) -> ChatTemplate:
+        template = await off_loop(lambda: self._core.codec.template)
+        if not template.exists:
+            raise NotImplementedError("the model has no chat template")
+        return template
 
     def _require_samples(self) -> list[_Sample]:
         if not self._samples:

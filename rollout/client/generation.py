@@ -11,7 +11,7 @@ from rollout.detokenize import before_stop, cut_at_stop, decode_after
 from rollout.dialects import Request
 from rollout.dialects.reply import LabelSpan, Reply
 from rollout.errors import ReplyError
-from rollout.records import Completion, FinishReason, TokenIds, VersionSpan
+from rollout.records import Completion, FinishReason, Splitter, TokenIds, VersionSpan
 from rollout.sampling import Sampling, derive_seed
 from rollout.token_arrays import concatenate
 
@@ -31,11 +31,19 @@ def new_request_id() -> str:
 
 
 class Generation:
-    def __init__(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, budget: int, seed: int | None) -> None:
+    def __init__(
+        self,
+        prompt_ids: list[int] | TokenIds,
+        sampling: Sampling,
+        budget: int,
+        seed: int | None,
+        splitter: Splitter | None = None,
+    ) -> None:
         self._prompt_ids = prompt_ids
         self._sampling = sampling
         self._budget = budget
         self._seed = seed
+        self._splitter = splitter
         self._replies: list[Reply] = []
         self._spans: list[VersionSpan] = []
         self._continued = False
@@ -144,4 +152,6 @@ class Generation:
             token_ids, logprobs = token_ids[:count], logprobs[:count]
             arrays = {name: array[:count] for name, array in arrays.items()}
             spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < count]
-        return Completion(token_ids, logprobs, text, finish_reason, tuple(spans), arrays=arrays)
+        return Completion(
+            token_ids, logprobs, text, finish_reason, tuple(spans), arrays=arrays, _splitter=self._splitter
+        )

@@ -11,19 +11,22 @@ from rollout.episodes.session import Agent, Session
 from rollout.errors import ContextFullError, RolloutError, require
 from rollout.records import Completion, Task
 from rollout.rewards.values import Reward, Score
-from rollout.tasks.prompts import task_messages
+from rollout.tasks.prompts import task_messages, task_tools
 
 
 def single_turn(reward: Reward | None, *, prompt_field: str | None = None, system: str | None = None) -> Agent:
     """An agent that answers a task's prompt once, and scores it with `reward(task, completion)`.
 
     `reward` may be sync, and then runs in a thread, or async. With None, episodes have no reward.
-    `system` is the system message for prompts that do not bring their own.
+    `system` is the system message for prompts that do not bring their own. If a task has `tools`, none is run, and
+    `reward` gets a `Conversation`, whose last message has the calls.
     """
     _require_reward(reward)
 
     async def agent(session: Session, task: Task) -> Score | None:
         completion = await session.answer(task, prompt_field=prompt_field, system=system)
+        if task_tools(task):
+            completion = session.conversation(completion, session.messages, len(session.messages) - 1)
         return await session.score(reward, task, completion) if reward else None
 
     return agent
@@ -41,23 +44,25 @@ def tool_loop(
 ) -> Agent:
     """An agent that runs the model's tool calls until it answers without one, or meets a limit.
 
-    `tools` are functions, or a function that makes them for a task. `max_tokens` counts sampled tokens over all
-    turns. `reward` gets a `Conversation`, whatever the episode's stop reason: "answered", "length" (a reply was
-    cut), "max_turns", "max_tokens", "max_seconds" or "context".
+    `tools` are functions, or a function that makes them for a task. The model also sees the schemas in a task's
+    `tools`, each in place of the function of that name. `max_tokens` counts sampled tokens over all turns.
+    `reward` gets a `Conversation`, whatever the episode's stop reason: "answered", "length" (a reply was cut),
+    "max_turns", "max_tokens", "max_seconds" or "context".
     """
     _require_reward(reward)
     for name, limit in (("max_turns", max_turns), ("max_tokens", max_tokens), ("max_seconds", max_seconds)):
         require(limit is None or limit > 0, f"{name} must be above 0, not {limit}")
 
-    async def run_turns(
-        session: Session, messages: list[Any], task_tools: Sequence[Tool], turns: list[Completion]
-    ) -> str:
+    async def run_turns(session: Session, task: Task, messages: list[Any], turns: list[Completion]) -> str:
         """Extends `messages` and `turns` until the episode is over, and returns its stop reason."""
-        tokens_left = max_tokens or math.inf
+        functions = tools(task) if callable(tools) else tools
+        schemas = {schema["function"]["name"]: schema for schema in task_tools(task)}
+        shown = [*(schemas.pop(getattr(tool, "__name__", ""), tool) for tool in functions), *schemas.values()]
+        tokens_left, variables = max_tokens or math.inf, task.get("chat_template_kwargs")
         while True:
             budget = int(min(session.sampling.max_tokens, tokens_left))
             sampling = msgspec.structs.replace(session.sampling, max_tokens=budget)
-            turn = await session.chat_turn(messages, task_tools, sampling)
+            turn = await session.chat_turn(messages, shown, sampling, chat_template_kwargs=variables)
             messages.append(turn.message)
             turns.append(turn.completion)
             tokens_left -= len(turn.completion.token_ids)
@@ -75,7 +80,9 @@ def tool_loop(
                 error = f"Error: the tool call is malformed: {turn.tool_call_error}"
                 messages.append({"role": "user", "content": error})
             for call in calls:
-                result = await session.run_tool(task_tools, call)
+                if (name := call["function"]["name"]) in schemas:
+                    raise RolloutError(f"the task lists the tool {name!r}, but tool_loop has no function of that name")
+                result = await session.run_tool(functions, call)
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
     async def agent(session: Session, task: Task) -> Score | None:
@@ -84,8 +91,7 @@ def tool_loop(
         turns: list[Completion] = []
         try:
             async with session.timeout(max_seconds) as timeout:
-                task_tools = tools(task) if callable(tools) else tools
-                session.stop_reason = await run_turns(session, messages, task_tools, turns)
+                session.stop_reason = await run_turns(session, task, messages, turns)
         except ContextFullError:
             if not turns:
                 raise

@@ -9,10 +9,9 @@ from typing import Any
 
 import msgspec
 
-from rollout.chat.history import Exchange, TextPrefix, build_prompt
-from rollout.chat.messages import Message, read_messages
-from rollout.chat.tool_calls import as_message, parse_reply
-from rollout.chat.tools import Tool, tool_schemas
+from rollout.chat.history import Exchange
+from rollout.chat.messages import Message, prompt_messages, read_messages
+from rollout.chat.tools import Tool
 from rollout.client.affinity import Affinity
 from rollout.client.client import Client
 from rollout.client.core import core_of
@@ -20,12 +19,12 @@ from rollout.episodes.endpoint.server import ChatEndpoint
 from rollout.episodes.recording import ChatTurn, Recording
 from rollout.episodes.tools import run_tool
 from rollout.errors import ContextFullError, EngineError, RefusedError, require
-from rollout.model import Messages, Prompt, prompt_messages
+from rollout.model import Messages, Prompt
 from rollout.records import Completion, Conversation, Row, Task, TokenIds
 from rollout.rewards.groups import GroupBarrier, PerGroup
 from rollout.rewards.values import Reward, Score, finite, read_score
 from rollout.sampling import Sampling, derive_seed
-from rollout.tasks.prompts import find_prompt
+from rollout.tasks.prompts import find_prompt, task_tools
 from rollout.threads import off_loop
 
 
@@ -94,10 +93,17 @@ class Session:
         return completion
 
     async def answer(self, task: Task, *, prompt_field: str | None = None, system: str | None = None) -> Completion:
-        """Samples one reply to a task's prompt. A model without a chat template continues a text prompt."""
-        prompt = find_prompt(task, prompt_field)
-        completion = await self.generate(await off_loop(core_of(self._client).model.encode_task_prompt, prompt, system))
-        self._record_messages(prompt_messages(prompt, system), completion)
+        """Samples one reply to a task's prompt, with its tools and its `chat_template_kwargs`.
+
+        A model without a chat template continues a text prompt.
+        """
+        prompt, tools, codec = find_prompt(task, prompt_field), task_tools(task), core_of(self._client).codec
+        messages = prompt_messages(prompt, system)
+        if tools or not await off_loop(codec.is_document, prompt):
+            turn = await self.chat_turn(messages, tools, chat_template_kwargs=task.get("chat_template_kwargs"))
+            return turn.completion
+        completion = await self.generate(await off_loop(codec.encode_task, prompt, system))
+        self._record_messages(messages, completion)
         return completion
 
     async def chat(
@@ -105,12 +111,15 @@ class Session:
         messages: Messages,
         tools: Sequence[Tool | Mapping[str, Any]] | None = None,
         sampling: Sampling | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Message:
         """The model's next message, in OpenAI's shape. Pass the whole conversation each time.
 
-        Raises `ContextFullError` when that leaves no room for a reply.
+        If that ends in an assistant message of yours, the model continues it, and the result has only what it added.
+        Raises `ContextFullError` when the conversation leaves no room for a reply.
         """
-        return (await self.chat_turn(messages, tools, sampling)).message
+        return (await self.chat_turn(messages, tools, sampling, chat_template_kwargs=chat_template_kwargs)).message
 
     async def chat_turn(
         self,
@@ -119,28 +128,28 @@ class Session:
         sampling: Sampling | None = None,
         *,
         parse_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = True,
     ) -> ChatTurn:
         """Like `chat`, but also returns the turn's completion, and what is wrong with a malformed tool call.
 
-        Without `parse_tool_calls`, the model sees the tools, and its whole reply is content.
+        Without `parse_tool_calls`, the model sees the tools, and any call stays in the content. Without
+        `continue_final_message`, the model starts a new turn also after an assistant message.
         """
         sampling, number = self._next_sampling(sampling), self._requests
-        model, recording = core_of(self._client).model, self._recording
+        codec, recording = core_of(self._client).codec, self._recording
         given, earlier = read_messages(messages), list(recording.exchanges)
         rows = [row.token_ids for row in recording.rows]
-        schemas = await off_loop(tool_schemas, tools) if tools is not None else None
-        prompt = await off_loop(build_prompt, model, given, schemas, earlier, rows)
-        completion = await self._sample_from(prompt.token_ids, sampling)
-        callable_tools = schemas if parse_tool_calls else None
-        parsed = await off_loop(
-            parse_reply, model.tokenizer, model.template, prompt.text, completion, callable_tools, sampling.stop
+        prompt = await off_loop(codec.prompt, given, tools, chat_template_kwargs, continue_final_message, earlier, rows)
+        sampled = await self._sample_from(prompt.token_ids, sampling)
+        message, completion, fault = await off_loop(
+            codec.reply, sampled, prompt, parse_tool_calls, sampling.stop, number
         )
-        turn = ChatTurn(as_message(parsed, number), completion, len(prompt.token_ids), parsed.fault)
-        row = recording.add_turn(prompt.token_ids, completion, sampling.temperature, turn, turn.message)
-        conversation = [*prompt.messages, *read_messages([turn.message])]
-        recording.messages, recording.tools = conversation, schemas or ()
-        end = len(recording.rows[row].token_ids)
-        recording.exchanges.append(Exchange(conversation, TextPrefix.of(prompt.text), completion, row, end))
+        turn = ChatTurn(message, completion, len(prompt.token_ids), fault)
+        row = recording.add_turn(prompt.token_ids, completion, sampling.temperature, turn, message)
+        exchange = Exchange.of(prompt, read_messages([message])[0], completion, row)
+        recording.messages, recording.tools = exchange.messages, prompt.tools or ()
+        recording.exchanges.append(exchange)
         return turn
 
     async def run_tool(self, tools: Sequence[Tool], call: Mapping[str, Any]) -> str:

@@ -1,20 +1,31 @@
-"""Finds and validates a task's prompt, in a default field or a named one."""
+"""Finds and validates a task's prompt, in a default field or a named one, and its tools."""
 
 import ast
 import json
+import logging
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from rollout.chat.arguments import read_literal
+from rollout.chat.messages import prompt_messages, refuse_media
+from rollout.chat.tools import tool_schemas
 from rollout.errors import InputError, suggest
-from rollout.model import Messages, prompt_messages
+from rollout.model import Messages
 from rollout.records import Task
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
+MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 
+_MEDIA_NAME = re.compile(
+    r"data:(image|audio|video)/|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi)\b", re.I
+)
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|name|tool_calls|function_call)["']\s*:""")
+_OPENS_SCHEMAS = re.compile(r"\s*\[\s*\{")
 _ROLE_KEY = re.compile(r"""["']role["']\s*:""")
+
+log = logging.getLogger(__name__)
 
 
 def field_name(written: str) -> str:
@@ -38,6 +49,12 @@ def field_names(written: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def find_prompt(task: Task, field: str | None = None) -> str | Messages:
+    for name in MEDIA_FIELDS:
+        if name in task and _holds_media(task[name]):
+            raise InputError(
+                f"field {name!r} holds {name.rstrip('s')} data, but only text can be trained on: "
+                "remove the field, or rename it if the model is not meant to see it"
+            )
     if field is None:
         field = next((name for name in PROMPT_FIELDS if task.get(name) is not None), None)
         if field is None:
@@ -64,7 +81,8 @@ def find_prompt(task: Task, field: str | None = None) -> str | Messages:
     for index, message in enumerate(prompt):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InputError(f"field {field!r}: message {index} needs a 'role' and a 'content'")
-        if message.get("content") is None and not message.get("tool_calls"):
+        refuse_media(message, f"field {field!r}: message {index}")
+        if all(message.get(key) is None for key in ("content", "tool_calls", "reasoning_content")):
             raise InputError(f"field {field!r}: message {index} has no 'content'")
     # Parquet gives each message the keys of all the others, as nulls that a template would act on.
     return [{key: value for key, value in message.items() if value is not None} for message in prompt]
@@ -73,6 +91,24 @@ def find_prompt(task: Task, field: str | None = None) -> str | Messages:
 def task_messages(task: Task, *, prompt_field: str | None = None, system: str | None = None) -> list[dict[str, Any]]:
     """A task's prompt as a new list of chat messages. `system` is added unless the prompt has a system message."""
     return prompt_messages(find_prompt(task, prompt_field), system)
+
+
+def task_tools(task: Task) -> list[dict[str, Any]]:
+    """The schemas in a task's `tools`, in OpenAI's format. They may be JSON text, or bare functions."""
+    tools = task.get("tools")
+    tools = tools.tolist() if hasattr(tools, "tolist") else tools
+    if isinstance(tools, str) and _OPENS_SCHEMAS.match(tools):
+        try:
+            tools = read_literal(tools)
+        except ValueError:
+            raise InputError("field 'tools' looks like a list of schemas, but is not valid JSON") from None
+    if not tools or (isinstance(tools, str) and tools.strip() in ("", "[]")):
+        return []
+    if not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+        _warn_that_tools_are_data()
+        return []
+    schemas = [{"type": "function", **tool} if "function" in tool else _with_function(tool) for tool in tools]
+    return tool_schemas(schemas) or []
 
 
 def stored_messages(text: str, field: str) -> list[Any] | None:
@@ -101,3 +137,22 @@ def stored_messages(text: str, field: str) -> list[Any] | None:
 
 def _is_message(item: Mapping[str, Any]) -> bool:
     return "role" in item and ("content" in item or "tool_calls" in item)
+
+
+def _holds_media(value: Any) -> bool:
+    """Other text in such a field is ordinary data, such as the name of a container's image."""
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "object":
+        return any(map(_holds_media, value))
+    if isinstance(value, Mapping):
+        return any(map(_holds_media, value.values()))
+    return bool(_MEDIA_NAME.search(value)) if isinstance(value, str) else not isinstance(value, int | float | None)
+
+
+def _with_function(schema: Mapping[str, Any]) -> dict[str, Any]:
+    function = {"parameters" if key == "input_schema" else key: value for key, value in schema.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+@lru_cache
+def _warn_that_tools_are_data() -> None:
+    log.warning("A task's field 'tools' is not a list of schemas, so the model does not see it")

@@ -12,6 +12,8 @@ from rollout.errors import require
 from rollout.sampling import Sampling
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+_BOOKKEEPING = ("model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+_DEFAULTS = {"parallel_tool_calls": b"true", "logprobs": b"false"}
 
 
 class _StreamOptions(msgspec.Struct):
@@ -38,6 +40,27 @@ class ChatRequest(msgspec.Struct):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     seed: int | None = None
+    reasoning_effort: str | None = None
+    # These three are vLLM's and SGLang's.
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    def turn_options(self) -> dict[str, Any]:
+        """The keyword arguments of `Session.chat_turn`."""
+        continues = self.continue_final_message
+        if continues is None:
+            continues = not self.add_generation_prompt
+        ends_in_reply = bool(self.messages) and self.messages[-1].get("role") == "assistant"
+        require(
+            (continues and ends_in_reply) or not (self.continue_final_message or self.add_generation_prompt is False),
+            "only an assistant message can be continued: leave out continue_final_message and add_generation_prompt",
+        )
+        return {
+            "parse_tool_calls": self.tool_choice != "none",
+            "chat_template_kwargs": {"reasoning_effort": self.reasoning_effort, **(self.chat_template_kwargs or {})},
+            "continue_final_message": continues,
+        }
 
     def sampling(self, run: Sampling) -> Sampling:
         """The run's settings. A request may end its reply earlier, which changes no token's probability."""
@@ -57,6 +80,15 @@ class ChatRequest(msgspec.Struct):
         used = {name: getattr(run, name) for name in ("temperature", "top_p", "top_k", "min_p")}
         used |= {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1, "logit_bias": {}, "seed": None}
         return [name for name, value in used.items() if getattr(self, name) not in (None, value)]
+
+
+def unused_fields(body: bytes) -> list[str]:
+    """The fields that a request sets, and that have no effect although they could change a reply."""
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    unused = fields.keys() - {*ChatRequest.__struct_fields__, *_BOOKKEEPING}
+    return sorted(
+        name for name in unused if bytes(fields[name]) != _DEFAULTS.get(name) and bytes(fields[name]) != b"null"
+    )
 
 
 def completion_body(turn: ChatTurn, model: str) -> dict[str, Any]:

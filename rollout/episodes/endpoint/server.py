@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 from aiohttp import web
 
-from rollout.episodes.endpoint.openai_chat import ChatRequest, completion_body, error_body, stream_events
+from rollout.episodes.endpoint.openai_chat import ChatRequest, completion_body, error_body, stream_events, unused_fields
 from rollout.episodes.recording import ChatTurn, Recording
-from rollout.errors import ContextFullError, InputError, TemplateError
+from rollout.errors import ContextFullError, InputError, TemplateError, printable
 from rollout.sampling import Sampling
 
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -29,7 +29,7 @@ class ChatSession(Protocol):
 
     sampling: Sampling
 
-    async def chat_turn(self, messages: Any, tools: Any, sampling: Sampling, *, parse_tool_calls: bool) -> ChatTurn: ...
+    async def chat_turn(self, messages: Any, tools: Any, sampling: Sampling) -> ChatTurn: ...
 
 
 class _Episode(NamedTuple):
@@ -103,6 +103,7 @@ class ChatEndpoint:
             return _error(404, "only POST /v1/chat/completions and GET /v1/models are served", "unknown_url")
         try:
             body = msgspec.json.decode(await request.read(), type=ChatRequest)
+            self._warn_once("An agent's request sets %s, which has no effect here", unused_fields(await request.read()))
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"the request is over {MAX_REQUEST_BYTES // 2**20} MiB", "request_too_large")
         except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
@@ -113,11 +114,10 @@ class ChatEndpoint:
         session = episode.session
         try:
             sampling = request.sampling(session.sampling)
-            self._warn_about(request.overridden(session.sampling))
+            overridden = request.overridden(session.sampling)
+            self._warn_once("An agent asks for its own %s. The run's sampling settings are used instead", overridden)
             turn = asyncio.create_task(
-                session.chat_turn(
-                    request.messages, request.tools, sampling, parse_tool_calls=request.tool_choice != "none"
-                )
+                session.chat_turn(request.messages, request.tools, sampling, **request.turn_options())
             )
             episode.turns.add(turn)
             turn.add_done_callback(episode.turns.discard)
@@ -138,10 +138,10 @@ class ChatEndpoint:
             return web.Response(body=b"".join(stream_events(body, request)), content_type="text/event-stream")
         return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
-    def _warn_about(self, settings: list[str]) -> None:
-        if new := [name for name in settings if name not in self._warned]:
+    def _warn_once(self, message: str, names: list[str]) -> None:
+        if new := [name for name in names if name not in self._warned]:
             self._warned.update(new)
-            log.warning("An agent asks for its own %s. The run's sampling settings are used instead", ", ".join(new))
+            log.warning(message, printable(", ".join(new))[:500])
 
 
 def _digest(key: str) -> bytes:

@@ -8,7 +8,7 @@ import pytest
 
 from rollout import Sampling
 from rollout.client.core import core_of
-from tests.rollout.conftest import logprob_after
+from tests.rollout.conftest import logprob_of, prefix_hashes
 from tests.support import templates
 
 LOOK_UP = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
@@ -23,12 +23,12 @@ def assert_each_token_is_trained_once_in_its_context(engine, episode):
     assert episode.error is None
     trained = Counter()
     for row in episode.rows:
-        ids = row.token_ids.tolist()
+        hashes = prefix_hashes(row.token_ids.tolist())
         assert np.isnan(row.logprobs[~row.loss_mask]).all()
         for position in np.flatnonzero(row.loss_mask):
-            assert row.logprobs[position] == logprob_after(ids[:position], ids[position])
-            trained[tuple(ids[: position + 1])] += 1
-    sampled = Counter(tuple(prompt + ids[: end + 1]) for prompt, ids in engine.sampled for end in range(len(ids)))
+            assert row.logprobs[position] == logprob_of(hashes[position])
+            trained[hashes[position]] += 1
+    sampled = Counter(crc for prompt, ids in engine.sampled for crc in prefix_hashes(prompt + ids)[len(prompt) :])
     assert trained == sampled
 
 

@@ -8,7 +8,7 @@ import typer.main
 
 from engine_launcher import EngineSpec
 from rollout import RolloutError, load_reward, read_tasks
-from rollout.model import Model
+from rollout.chat.codec import ChatCodec, ChatOptions
 from rollout.runs.folder import RunFolder
 from rollout.runs.identity import run_identity
 from rollout_cli.config.files import FIELDS, SHIPPED, config_as_saved, load_config, read_values
@@ -95,7 +95,7 @@ def test_an_overlong_prompt_is_named_by_its_row_and_refused_or_skipped(tiny_mode
     def read(*overrides):
         return load_config("quickstart", [f"model={tiny_model}", "tasks.system=", *overrides]).task_reader().read(file)
 
-    length = len(Model(tiny_model).encode_task_prompt(prompt, None))
+    length = len(ChatCodec(tiny_model, ChatOptions()).encode_task(prompt))
     assert len(read(f"engine.max_model_len={length + 1}")) == 2
     with pytest.raises(RolloutError, match=f"line 2: the prompt has {length} tokens, over the limit of {length - 1}"):
         read(f"engine.max_model_len={length}")
