@@ -56,12 +56,14 @@ class ReplyParts:
         return cls(text, thought.rest, thought.reasoning)
 
     def split(self, completion: "Completion") -> "ReplyParts":
-        # A copy of the completion may have been given another text.
-        return self if completion.text == self.text else self.of(completion.text)
+        return self
 
 
 class Splitter(Protocol):
     """Finds a completion's parts. That may take its ids and its model's tokenizer, so it waits for the first use."""
+
+    @property
+    def text(self) -> str: ...
 
     def split(self, completion: "Completion") -> ReplyParts: ...
 
@@ -106,7 +108,10 @@ class Completion:
         return expand_versions(self.version_spans, len(self.token_ids))
 
     def _parts(self) -> ReplyParts:
-        return self._splitter.split(self) if self._splitter else ReplyParts.of(self.text)
+        # A copy may have been given another text.
+        if self._splitter and self._splitter.text == self.text:
+            return self._splitter.split(self)
+        return ReplyParts.of(self.text)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 from rollout.chat.arguments import BareText, read_literal
 
+# Its quote counts as the last one only before another argument, another call or the end of the list.
+_UNESCAPED_TEXT = r"""(['"])(.*?)\1(?=,\s*[\w-]+=|\)\s*(?:,\s*[\w.-]+\(|\](?:<|\Z)))"""
+
 
 class Call(NamedTuple):
     name: str
@@ -175,12 +178,12 @@ def _gemma_value(cursor: _Cursor) -> Any:
 
 
 def _python(cursor: _Cursor, closing: str, escapes: bool) -> list[Call]:
-    """Reads `name(key=value)` calls. Without `escapes`, the text between single quotes is the value as it stands."""
+    """Reads `name(key=value)` calls. Without `escapes`, the text between quotes is the value as it stands."""
 
     def argument() -> tuple[str, Any]:
         key = cursor.expect(r"([\w-]+)\s*=", "name=value")[1]
-        if not escapes and (found := cursor.take(r"'(.*?)'(?=,\s*[\w-]+=|\)\s*(?:,\s*[\w.-]+\(|\](?:<|\Z)))")):
-            return key, found[1]
+        if not escapes and (found := cursor.take(_UNESCAPED_TEXT)):
+            return key, found[2]
         return key, _python_value(cursor)
 
     calls = []

@@ -192,16 +192,17 @@ class ChatCodec:
 class LazySplitter:
     """Splits a completion when it is first asked to, so that generating from ids loads no tokenizer."""
 
-    __slots__ = ("_codec", "_parts", "_prompt_end", "_stops")
+    __slots__ = ("_codec", "_parts", "_prompt_end", "_stops", "text")
 
-    def __init__(self, codec: ChatCodec, prompt_ids: list[int] | TokenIds, stops: Sequence[str]) -> None:
+    def __init__(self, codec: ChatCodec, prompt_ids: list[int] | TokenIds, stops: Sequence[str], text: str) -> None:
+        self.text = text
         self._codec = codec
         self._prompt_end = np.array(prompt_ids[-PROMPT_END_TOKENS:], np.int32)
         self._stops = stops
         self._parts: ReplyParts | None = None
 
     def split(self, completion: Completion) -> ReplyParts:
-        if self._parts is None or self._parts.text != completion.text:
+        if self._parts is None:
             self._parts = self._codec.split(completion, self._prompt_end, self._stops)
         return self._parts
 

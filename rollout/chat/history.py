@@ -176,6 +176,9 @@ def _extended(template: ChatTemplate, ids: TokenIds, completion: Completion, joi
     tokens, new_ids = template.tokens, template.tokens.encode(joint)
     sampled_end = tokens.spellings.get(int(ids[-1])) if completion.finish_reason == "stop" else None
     closer = tokens.pattern.match(joint.lstrip())
+    # An end token need not be a special one.
+    if completion.finish_reason == "stop" and ids[-1] == new_ids[0] and int(ids[-1]) in tokens.added_ids:
+        return np.concatenate([ids, new_ids[1:]])
     if not (closer and sampled_end) or sampled_end in template.call_suffix:
         return np.concatenate([ids, new_ids])
     # The closer was encoded too, for the sake of what follows it.

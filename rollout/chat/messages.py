@@ -68,7 +68,7 @@ def _read_message(message: Any, index: int) -> Message:
         for key in reversed(REASONING_KEYS):
             if message.get(key) and isinstance(message[key], str):
                 read["reasoning_content"] = message[key]
-        if _is_set(calls := _as_list(message.get("tool_calls"))):
+        if calls := as_list(message.get("tool_calls")):
             require(isinstance(calls, list | tuple), f"message {index}: tool_calls must be a list")
             read["tool_calls"] = [_read_call(call, index) for call in calls]
         require(content is not None or read["role"] == "assistant", f"message {index} has no 'content'")
@@ -76,7 +76,7 @@ def _read_message(message: Any, index: int) -> Message:
 
 
 def _read_parts(content: Any, index: int) -> Message:
-    parts = () if content is None else _as_list(content)
+    parts = () if content is None else as_list(content)
     expected = f"message {index}: content must be text, or a list of text parts"
     require(isinstance(parts, list | tuple), expected)
     texts, thoughts = [], []
@@ -92,8 +92,8 @@ def _read_parts(content: Any, index: int) -> Message:
     return {"content": "".join(texts)} | ({"reasoning_content": "".join(thoughts)} if thoughts else {})
 
 
-def _as_list(value: Any) -> Any:
-    # pandas hands lists over as numpy arrays.
+def as_list(value: Any) -> Any:
+    """Converts a numpy array, which is how pandas hands over a list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

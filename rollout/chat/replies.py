@@ -79,11 +79,11 @@ class ReplyReader(NamedTuple):
             return None
         if len(calls) > 1 and not self.template.takes_parallel_calls:
             raise ValueError("make one call at a time")
-        return Parsed(content.strip() if calls else content, reasoning, [_finished(call, tools) for call in calls])
+        return Parsed(content.rstrip() if calls else content, reasoning, [_finished(call, tools) for call in calls])
 
     def _plain(self, parsed: Parsed) -> Parsed:
         answer, tokens = parsed.answer, self.template.tokens
-        if "<|channel|>" in tokens.spellings.values():
+        if "<|channel|>" in tokens.spellings.values() and _HARMONY_HEADER.search(answer):
             answer = _HARMONY_HEADER.sub("\n", answer).strip()
         reasoning = parsed.reasoning and tokens.as_plain_text(parsed.reasoning)
         return parsed._replace(answer=tokens.as_plain_text(answer), reasoning=reasoning)

@@ -42,6 +42,7 @@ class SpecialTokens:
             for token_id, token in added.items()
             if len(token.content) > 1 and (token.special or _BARRED.fullmatch(token.content))
         }
+        self.added_ids = frozenset(added)
         self.pattern = _any_of(list(self.spellings.values()))
         self._hidden = {token.content for token in added.values() if token.special}
         self._is_special = np.zeros(max(model.vocab_size, max(added, default=0) + 1), bool)

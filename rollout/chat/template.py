@@ -88,7 +88,7 @@ class ChatTemplate:
             )
         if ending == "continue" and (thought := self.prefilled_thought(messages[-1])):
             tags, prompt = thought[0], self.render(messages[:-1], tools, variables)
-            text = self._escape(thought[1])
+            text: str = self._escape(thought[1])
             return prompt + text.lstrip() if open_thought(prompt) else prompt + tags.opening + text
         if ending == "continue" and not messages[-1]["content"]:
             return self.render(messages[:-1], tools, variables)
@@ -130,8 +130,8 @@ class ChatTemplate:
         replies = [_reply("Done.") | thought, example_call({"text": "a"}) | thought]
         if any(MARKER in self._example([QUESTION, reply]) for reply in replies):
             return "field"
-        if not any(tags.opening in self._source or tags.closing in self._source for tags in TAGS):
-            return None
+        if "think>" not in self._source:
+            return "dropped" if any(tags.opening in self._source for tags in TAGS) else None
         return "content" if MARKER in self._example([QUESTION, _reply(f"<think>{MARKER}</think>Done.")]) else "dropped"
 
     @functools.cached_property

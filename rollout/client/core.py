@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
-from rollout.chat.codec import ChatCodec, ChatOptions, LazySplitter
+from rollout.chat.codec import ChatCodec, ChatOptions
 from rollout.client.affinity import Affinity
 from rollout.client.counters import Counters
 from rollout.client.generation import Generation
@@ -112,8 +112,7 @@ class ClientCore:
     async def generate(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, affinity: Affinity) -> Completion:
         """Samples after ids that `Model` has validated."""
         seed = sampling.seed if self.options.send_seeds else None
-        budget, splitter = self._budget(len(prompt_ids), sampling), LazySplitter(self.codec, prompt_ids, sampling.stop)
-        generation = Generation(prompt_ids, sampling, budget, seed, splitter)
+        generation = Generation(prompt_ids, sampling, self._budget(len(prompt_ids), sampling), seed, self.codec)
         await self._retrier.finish(generation, affinity)
         if generation.was_cut_short:
             self.counters.cut_short += 1

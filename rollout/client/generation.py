@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from rollout.chat.codec import ChatCodec, LazySplitter
 from rollout.detokenize import before_stop, cut_at_stop, decode_after
 from rollout.dialects import Request
 from rollout.dialects.reply import LabelSpan, Reply
 from rollout.errors import ReplyError
-from rollout.records import Completion, FinishReason, Splitter, TokenIds, VersionSpan
+from rollout.records import Completion, FinishReason, TokenIds, VersionSpan
 from rollout.sampling import Sampling, derive_seed
 from rollout.token_arrays import concatenate
 
@@ -37,13 +38,13 @@ class Generation:
         sampling: Sampling,
         budget: int,
         seed: int | None,
-        splitter: Splitter | None = None,
+        codec: ChatCodec | None = None,
     ) -> None:
         self._prompt_ids = prompt_ids
         self._sampling = sampling
         self._budget = budget
         self._seed = seed
-        self._splitter = splitter
+        self._codec = codec
         self._replies: list[Reply] = []
         self._spans: list[VersionSpan] = []
         self._continued = False
@@ -152,6 +153,5 @@ class Generation:
             token_ids, logprobs = token_ids[:count], logprobs[:count]
             arrays = {name: array[:count] for name, array in arrays.items()}
             spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < count]
-        return Completion(
-            token_ids, logprobs, text, finish_reason, tuple(spans), arrays=arrays, _splitter=self._splitter
-        )
+        splitter = LazySplitter(self._codec, self._prompt_ids, self._sampling.stop, text) if self._codec else None
+        return Completion(token_ids, logprobs, text, finish_reason, tuple(spans), arrays=arrays, _splitter=splitter)

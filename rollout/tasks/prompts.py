@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from rollout.chat.arguments import read_literal
-from rollout.chat.messages import prompt_messages, refuse_media
+from rollout.chat.messages import as_list, prompt_messages, refuse_media
 from rollout.chat.tools import tool_schemas
 from rollout.errors import InputError, suggest
 from rollout.model import Messages
@@ -73,9 +73,7 @@ def find_prompt(task: Task, field: str | None = None) -> str | Messages:
         if not (messages := stored_messages(prompt, field)):
             return prompt
         prompt = messages
-    # pandas hands lists over as numpy arrays.
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
+    prompt = as_list(prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
         raise InputError(f"field {field!r} must be text or a list of chat messages, not {prompt!r:.60}")
     for index, message in enumerate(prompt):
@@ -95,8 +93,7 @@ def task_messages(task: Task, *, prompt_field: str | None = None, system: str | 
 
 def task_tools(task: Task) -> list[dict[str, Any]]:
     """The schemas in a task's `tools`, in OpenAI's format. They may be JSON text, or bare functions."""
-    tools = task.get("tools")
-    tools = tools.tolist() if hasattr(tools, "tolist") else tools
+    tools = as_list(task.get("tools"))
     if isinstance(tools, str) and _OPENS_SCHEMAS.match(tools):
         try:
             tools = read_literal(tools)
@@ -104,7 +101,7 @@ def task_tools(task: Task) -> list[dict[str, Any]]:
             raise InputError("field 'tools' looks like a list of schemas, but is not valid JSON") from None
     if not tools or (isinstance(tools, str) and tools.strip() in ("", "[]")):
         return []
-    if not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+    if not (isinstance(tools, list | tuple) and all(map(_is_schema, tools))):
         _warn_that_tools_are_data()
         return []
     schemas = [{"type": "function", **tool} if "function" in tool else _with_function(tool) for tool in tools]
@@ -146,6 +143,10 @@ def _holds_media(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_holds_media, value.values()))
     return bool(_MEDIA_NAME.search(value)) if isinstance(value, str) else not isinstance(value, int | float | None)
+
+
+def _is_schema(tool: Any) -> bool:
+    return isinstance(tool, Mapping) and ("function" in tool or "name" in tool)
 
 
 def _with_function(schema: Mapping[str, Any]) -> dict[str, Any]:

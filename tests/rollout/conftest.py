@@ -1,9 +1,8 @@
-from itertools import accumulate
 import zlib
 from collections import deque
 from contextlib import AsyncExitStack
+from itertools import accumulate
 
-import numpy as np
 import pytest
 
 from engine_launcher.conformance.models import build_model, build_tokenizer

@@ -98,6 +98,21 @@ async def test_joining_tokens_are_the_templates_own_and_are_masked(scripted, nam
     assert len(row.token_ids) > len(engine.tokenizer.encode(whole))
 
 
+async def test_an_end_token_that_is_not_special_is_not_written_twice(with_template):
+    engine, messages = await with_template(templates.CHATML.replace("<|im_end|>", "</tool_response>")), [user("one")]
+
+    async def agent(session, task):
+        for _ in range(2):
+            engine.say("two", "</tool_response>")
+            messages.extend([await session.chat(messages), user("ten")])
+
+    await engine.play(agent)
+    assert (
+        engine.prompts()[1]
+        == engine.tokenizer.apply_chat_template(messages[:3], tokenize=False) + "<|im_start|>assistant\n"
+    )
+
+
 async def test_dropped_reasoning_starts_a_row_and_a_tools_result_does_not(scripted):
     engine = await scripted(templates.DROPS_REASONING)
     engine.say('<think>a</think><tool_call>{"name": "look_up"}</tool_call>')

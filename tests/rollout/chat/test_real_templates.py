@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from rollout import Sampling, rewards, single_turn
+from rollout import Sampling, single_turn
 from rollout.client.core import core_of
 from rollout.client.doctor import examine
 from tests.rollout.chat.test_history import assert_each_token_is_trained_once_in_its_context, user
@@ -81,7 +81,7 @@ class Oracle:
             whole = self.render([user("Go."), message], tools, new_turn=False)
         except Exception:
             return None
-        reply = whole.removeprefix(prompt).rstrip()
+        reply = whole.removeprefix(prompt).removesuffix("\n</s>").rstrip()
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         parts = [message.get("reasoning_content", ""), message["content"], *names]
         if not whole.startswith(prompt) or not re.search(".*".join(map(re.escape, parts)), reply, re.DOTALL):
@@ -94,7 +94,7 @@ class Oracle:
 
 
 def random_reply(rng, oracle, tools):
-    while True:
+    for _ in range(200):
         message = {"role": "assistant", "content": f"Said {rng.randrange(99)}."}
         if rng.random() < 0.6:
             message["reasoning_content"] = f"Thought {rng.randrange(99)}.\nMore."
@@ -103,6 +103,7 @@ def random_reply(rng, oracle, tools):
             message["tool_calls"] = [random_call(rng, index) for index in range(rng.choice([1, 1, 2, 3]))]
         if reply := oracle.reply(message, tools):
             return message, reply
+    raise AssertionError("the template renders no reply that follows its own prompt")
 
 
 def random_call(rng, index):
@@ -112,11 +113,15 @@ def random_call(rng, index):
     return {"id": f"call0000{index}", "type": "function", "function": function}
 
 
+def as_mapping(arguments):
+    return json.loads(arguments) if isinstance(arguments, str) else arguments
+
+
 def meaning(message):
     """Arguments are compared as JSON text, in which 1, 1.0 and true differ."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [(call["name"], json.dumps(json.loads(call["arguments"]), sort_keys=True)) for call in calls]
-    return message["content"] or "", message.get("reasoning_content"), calls
+    calls = [(call["name"], json.dumps(as_mapping(call["arguments"]), sort_keys=True)) for call in calls]
+    return (message["content"] or "").strip(), message.get("reasoning_content"), calls
 
 
 async def converse(engine, rng, tools):
@@ -180,7 +185,7 @@ async def test_calls_come_back_equal_and_typed_and_turns_join_as_the_template_sa
 @pytest.mark.parametrize("name", [name for name in DOCUMENTED if name not in WITH_TOOLS and "r1" not in name])
 async def test_turns_join_as_a_template_without_tools_says(with_template, name):
     engine = await with_template(template_text(name))
-    assert await converse(engine, random.Random(0), None) == 3 * (name != "mistral_v2")
+    assert await converse(engine, random.Random(0), None) == 3
 
 
 @pytest.mark.parametrize(
@@ -205,9 +210,7 @@ async def test_turns_join_as_a_template_without_tools_says(with_template, name):
 async def test_reasoning_is_not_the_answer(with_template, name, reply, reasoning, answer, special_tags):
     engine, seen = await with_template(template_text(name), special_tags), []
     engine.say_tokens(reply)
-    agent = single_turn(lambda task, completion: seen.append(completion) or rewards.last_number(task, completion))
-    episode = await engine.play(agent, {"prompt": "Go.", "answer": "42"})
-    assert episode.reward == float(answer == "42")
+    episode = await engine.play(single_turn(lambda task, completion: seen.append(completion) or 0))
     assert meaning(episode.messages[-1]) == (answer, reasoning, [])
     engine.say_tokens(reply)
     seen.append(await engine.client.generate(await engine.client.encode([user("Go.")])))

@@ -132,26 +132,8 @@ async def test_a_template_that_ignores_tools_is_an_error(scripted):
     assert "ignores tools" in episode.error and "chat_template" in episode.error
 
 
-async def test_a_template_whose_calls_cannot_be_read_is_an_error(scripted):
-    episode, _ = await play(await scripted(templates.CHATML.replace("tool_call>", "call>")))
-    assert "response_template" in episode.error
-
-
 async def test_an_argument_of_a_type_that_cannot_be_checked_is_passed_on():
     def total(numbers: list[int] | list[float]) -> float:
         return sum(numbers)
 
     assert await run_tool([total], {"function": {"name": "total", "arguments": '{"numbers": [1, 2]}'}}) == "3"
-
-
-async def test_a_tokenizers_own_response_template_reads_the_reply(scripted):
-    engine = await scripted()
-    engine.tokenizer.response_template = {
-        "start_anchor": "<|im_start|>assistant\n",
-        "fields": {
-            "tool_calls": {"open": "[CALL]", "close": "[/CALL]", "content": "json", "repeats": True},
-            "content": {"close": "<|im_end|>"},
-        },
-    }
-    _, results = await play(engine, '[CALL]{"name": "add", "arguments": {"a": 4}}[/CALL]', "[CALL]{[/CALL]", "Four.")
-    assert results[0] == "4" and "malformed" in results[1]

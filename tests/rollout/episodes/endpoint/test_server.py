@@ -156,7 +156,7 @@ async def test_a_request_does_not_outlive_its_episode(scripted):
         pytest.param(b" " * 2**25, 413, "16 MiB", id="oversized"),
         ({"messages": []}, 400, "at least one"),
         ({"messages": [{"content": "one"}]}, 400, "needs a 'role'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "has an image"),
         ({"tools": [{}]}, 400, "schema"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"n": 2}, 400, "n must be 1"),
