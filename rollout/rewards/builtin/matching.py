@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import Decimal
 from unicodedata import normalize
 
 from rollout.errors import InputError, require, suggest
@@ -28,18 +29,19 @@ def expected_answer(task: Task) -> str:
 
 def exact(task: Task, completion: Completion) -> float:
     """1 if the reply is the task's answer, apart from space around it. Otherwise 0."""
-    return float(_is_answer(completion.text, task))
+    return float(_is_answer(completion.answer, task))
 
 
 def regex(pattern: str) -> Reward:
     """A reward of 1 if `pattern` is found. If it has a group, that must also be the answer, in the last match."""
     try:
-        compiled = re.compile(pattern, re.DOTALL)
+        re.compile(pattern, re.DOTALL)
     except re.error as error:
         raise InputError(f"{pattern!r} is not a regular expression: {error}") from None
 
     def reward(task: Task, completion: Completion) -> float:
-        matches = list(compiled.finditer(completion.text))
+        compiled, answer = re.compile(pattern, re.DOTALL), completion.answer
+        matches = list(compiled.finditer(answer)) if answer.strip() else []
         if not compiled.groups:
             return float(bool(matches))
         return float(_is_answer((matches[-1][1] or "") if matches else "", task))
@@ -49,7 +51,8 @@ def regex(pattern: str) -> Reward:
 
 def _is_answer(text: str, task: Task) -> bool:
     expected, text = expected_answer(task), text.strip()
-    # A float has no one spelling: 12 or 12.0. Nor has an accent, which may be a character of its own.
+    # A float has no one spelling: 12 or 12.0, 1e-05 or 0.00001.
     if isinstance(task["answer"], float):
-        return text in (expected, str(task["answer"]))
+        return text in (expected, str(task["answer"]), f"{Decimal(expected):f}")
+    # Nor has an accent, which may be a character of its own.
     return normalize("NFC", text) == normalize("NFC", expected)

@@ -28,6 +28,25 @@ from tests.support.trajectories import completion
         (r"-\$5", "-5", 1),
         (r"-\dfrac{1}{2}", "-0.5", 1),
         (r"\frac{1}{2}", "2", 0),
+        ("It is 3e-5", "3e-5", 1),
+        ("It is 3e-5", "5", 0),
+        (r"4.5 \times 10^{33}", 4.5e33, 1),
+        (r"4.5 \times 10^{33}", "33", 0),
+        ("2^{10}", "1024", 1),
+        ("1e999999999", "1", 0),
+        (r"1\frac{1}{2}", "1.5", 1),
+        ("1/2.5", "0.4", 1),
+        ("12 cm^2", "12", 1),
+        (r"90^\circ", "90", 1),
+        (r"2\sqrt{3}", "3", 0),
+        (r"\frac{\pi}{3}", "3", 0),
+        ("4π", "4", 0),
+        ("x^2", "2", 0),
+        ("52_8", "8", 0),
+        ("7, or maybe 8", "8", 0),
+        ("0.5 or 1/2", "0.5", 1),
+        ("Take 7 or walk. That leaves 8", "8", 1),
+        ("It is not 8", "8", 0),
         ("no idea", "0", 0),
         ("5/0", "5", 0),
         pytest.param("1" * 5000, "1", 0, id="endless digits"),
@@ -75,6 +94,21 @@ def test_math_compares_expressions_from_any_thread(text, answer, score):
 )
 def test_exact_and_regex_match(name, text, score):
     assert load_reward(name)({"answer": "007"}, completion(text=text)) == score
+
+
+@pytest.mark.parametrize("name", ["math", "last_number", "exact", r"regex=(\d+)", "regex=7"])
+def test_every_reward_grades_the_answer_and_not_the_reasoning(name):
+    replies = ["<think>It is 6.</think>7", "<think>It is 7.</think>No idea", "<think>It is 7", "<think>7</think>"]
+    assert [load_reward(name)({"answer": "7"}, completion(text=text)) for text in replies] == [1, 0, 0, 0]
+
+
+def test_an_empty_answer_scores_0_even_where_the_pattern_allows_it():
+    assert [rewards.regex(".*")({}, completion(text=text)) for text in ("a", " ", "<think>a")] == [1, 0, 0]
+
+
+def test_exact_takes_a_small_float_in_either_spelling():
+    replies = ("1e-05", "0.00001", "0.0001")
+    assert [rewards.exact({"answer": 1e-5}, completion(text=text)) for text in replies] == [1, 1, 0]
 
 
 def test_math_without_its_library_is_refused_before_any_episode(monkeypatch):
