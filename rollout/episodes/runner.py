@@ -8,6 +8,7 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from rollout.client.affinity import Affinity
@@ -139,13 +140,31 @@ class GroupRunner:
             message = f"the episode ran past its episode_timeout of {self.episode_timeout:g} s"
             raise RolloutError(message) from error.__cause__
         except Exception as error:
-            # Through the endpoint, it comes as an SDK's own error.
-            if not (isinstance(error, ContextFullError) or ContextFullError.code in str(error)):
+            # Another client's prompt may not have fitted, or the agent may have gone on to a fault of its own.
+            if session.stop_reason != "context" or not _is_refused_prompt(error):
                 raise
             # Its turns' rewards are all that it earned. Without any, a reward would have to be made up.
             if not turn_rewards(session.rows):
                 raise
             return None
+
+
+def _is_refused_prompt(error: BaseException | None) -> bool:
+    """Whether it is a full context's error, an SDK's form of the endpoint's reply, or raised `from` one of those."""
+    seen = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(_is_refused_prompt, error.exceptions))
+        if isinstance(code := getattr(error, "code", None), str) and code == ContextFullError.code:
+            return True
+        # An HTTP library that does not read the reply's error code still has its status.
+        holders = (error, getattr(error, "response", None))
+        statuses = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status")]
+        if HTTPStatus.BAD_REQUEST in statuses and code in (None, HTTPStatus.BAD_REQUEST):
+            return True
+        error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
+    return False
 
 
 def _endpoint_of(core: ClientCore) -> ChatEndpoint:
