@@ -1,14 +1,19 @@
 """Rewards that see a whole group at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import functools
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from rollout.errors import RewardError, require
 from rollout.records import Completion, Task
 from rollout.rewards.values import Reward
 from rollout.threads import call_reward
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,31 +30,29 @@ def per_group(reward: Callable[..., Any]) -> Callable[..., Any]:
     return reward if isinstance(reward, PerGroup) else PerGroup(reward)
 
 
-Grade = Callable[[list[Completion]], Awaitable[Any]]
+class _Waiting(NamedTuple):
+    function: Callable[..., Any]
+    task: Task
+    completion: Completion
+    result: asyncio.Future[Any]
 
 
 class GroupBarrier:
-    """Holds a group's episodes until every running one has arrived, then calls the group reward once."""
+    """Holds a group's episodes until every running one has arrived, then calls each reward once, for its own."""
 
     def __init__(self, size: int, timeout: float) -> None:
         self._timeout = timeout
         self._running = size
-        self._waiting: dict[int, tuple[Completion, asyncio.Future[Any]]] = {}
-        self._grade: Grade | None = None
+        self._waiting: dict[int, _Waiting] = {}
         self._grading: set[asyncio.Task[None]] = set()
 
     async def call(self, reward: Reward, task: Task, completion: Completion, sample: int) -> Any:
         """Runs a per-episode or per-group reward for one episode."""
         if not isinstance(reward, PerGroup):
             return await call_reward(reward, task, completion)
-        return await self._score(
-            sample, completion, lambda completions: call_reward(reward.function, task, completions)
-        )
-
-    async def _score(self, sample: int, completion: Completion, grade: Grade) -> Any:
         require(sample not in self._waiting, "an episode can wait for only one group reward at a time")
         result = asyncio.get_running_loop().create_future()
-        self._waiting[sample], self._grade = (completion, result), grade
+        self._waiting[sample] = _Waiting(reward.function, task, completion, result)
         self._grade_if_complete()
         try:
             return await result
@@ -64,25 +67,27 @@ class GroupBarrier:
                 task.cancel()
 
     def _grade_if_complete(self) -> None:
-        if self._grade and self._waiting and len(self._waiting) >= self._running:
-            waiting, self._waiting = self._waiting, {}
-            task = asyncio.create_task(self._grade_group([waiting[sample] for sample in sorted(waiting)], self._grade))
+        if not self._waiting or len(self._waiting) < self._running:
+            return
+        waiting, self._waiting = self._waiting, {}
+        for entries in _by_reward([waiting[sample] for sample in sorted(waiting)]):
+            task = asyncio.create_task(self._grade(entries))
             self._grading.add(task)
             task.add_done_callback(self._grading.discard)
 
-    async def _grade_group(self, entries: list[tuple[Completion, asyncio.Future[Any]]], grade: Grade) -> None:
+    async def _grade(self, entries: list[_Waiting]) -> None:
         scores: list[Any] = []
-        failure = None
+        first, failure = entries[0], None
         try:
             # The episodes' deadlines are paused while they wait.
             async with asyncio.timeout(self._timeout):
-                returned = await grade([completion for completion, _ in entries])
+                returned = await call_reward(first.function, first.task, [entry.completion for entry in entries])
             scores = [] if isinstance(returned, Mapping | str) or not hasattr(returned, "__iter__") else list(returned)
             if len(scores) != len(entries):
                 raise RewardError(f"a group reward must return a list of {len(entries)} scores, not {returned!r:.200}")
         except BaseException as error:
             failure = error
-        for index, (_, result) in enumerate(entries):
+        for index, (*_, result) in enumerate(entries):
             if result.done():
                 continue
             if failure:
@@ -91,3 +96,66 @@ class GroupBarrier:
                 result.set_exception(episode_error)
             else:
                 result.set_result(scores[index])
+
+
+def _by_reward(waiting: list[_Waiting]) -> list[list[_Waiting]]:
+    shares: list[list[_Waiting]] = []
+    for entry in waiting:
+        for share in shares:
+            if _is_same(share[0].function, entry.function):
+                share.append(entry)
+                break
+        else:
+            shares.append([entry])
+    names = {getattr(entry.function, "__qualname__", type(entry.function).__qualname__) for entry in waiting}
+    if len(shares) == len(waiting) > 1 and len(names) == 1:
+        _warn_about_copies(*names)
+    return shares
+
+
+@functools.cache
+def _warn_about_copies(name: str) -> None:
+    log.warning(
+        "Each episode of a group has its own version of the group reward %s, which then sees only that episode. "
+        "To compare them, make the reward once, outside the agent",
+        name,
+    )
+
+
+def _is_same(first: Any, second: Any, outer: tuple[int, ...] = ()) -> bool:
+    """Whether two rewards do the same. An agent may make its reward anew in each episode, from the same parts."""
+    if first is second or id(first) in outer:
+        return True
+    if type(first) is not type(second):
+        return False
+    try:
+        parts, other_parts = _parts(first), _parts(second)
+        if parts is None or other_parts is None:
+            return bool(first == second)
+    # Such as arrays, whose comparison has no one result.
+    except Exception:
+        return False
+    outer = (*outer, id(first))
+    return len(parts) == len(other_parts) and all(
+        _is_same(part, other, outer) for part, other in zip(parts, other_parts, strict=True)
+    )
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """What a function is made of, or None for a value that is compared whole."""
+    match value:
+        case FunctionType():
+            return [id(value.__code__), value.__defaults__, value.__kwdefaults__, value.__closure__]
+        case CellType():
+            return [value.cell_contents]
+        case MethodType():
+            return [value.__func__, value.__self__]
+        case functools.partial():
+            return [value.func, value.args, value.keywords]
+        case list() | tuple():
+            return list(value)
+        case dict():
+            return list(value.items())
+    if hasattr(value, "__wrapped__"):
+        return [value.__wrapped__]
+    return [vars(value)] if callable(value) and not isinstance(value, type) and hasattr(value, "__dict__") else None

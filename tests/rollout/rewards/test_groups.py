@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import itertools
 
 import pytest
@@ -25,6 +26,63 @@ async def test_a_group_reward_is_called_once_with_the_episodes_that_did_not_fail
 
     (group,) = await collect(client, agent, [TASK], group_size=4)
     assert [episode.reward for episode in group] == [0, None, 1, 2] and sizes == [3]
+
+
+def sized(offset, task, completions):
+    return [offset + len(completions)] * len(completions)
+
+
+def closure(offset):
+    return rewards.per_group(lambda task, completions: sized(offset, task, completions))
+
+
+class Judge:
+    def __init__(self, offset):
+        self.offset = offset
+
+    def __call__(self, task, completions):
+        return sized(self.offset, task, completions)
+
+
+SHARED = {10: closure(10), 20: rewards.per_group(lambda *arguments: sized(20, *arguments))}
+
+
+@pytest.mark.parametrize(
+    "reward_for",
+    [
+        SHARED.get,
+        closure,
+        lambda offset: rewards.per_group(functools.partial(sized, offset)),
+        lambda offset: rewards.per_group(Judge(offset)),
+        lambda offset: rewards.from_trl(lambda completions: sized(offset, None, completions)),
+    ],
+    ids=["shared", "closure", "partial", "object", "trl"],
+)
+async def test_each_group_reward_grades_the_episodes_that_wait_on_it(client, reward_for):
+    offsets = iter([10, 20, 10, 10, 20])
+
+    async def agent(session, task):
+        reward = reward_for(next(offsets))
+        return await session.score(reward, task, await session.generate([5]))
+
+    (group,) = await collect(client, agent, [TASK], group_size=5)
+    assert [episode.reward for episode in group] == [13, 22, 13, 13, 22]
+
+
+async def test_a_group_reward_that_fails_spares_the_episodes_of_another(client):
+    chosen = iter([SHARED[10], rewards.per_group(lambda *_: 1 / 0)])
+    (group,) = await collect(
+        client, lambda session, task: session.score(next(chosen), task, None), [TASK], group_size=2
+    )
+    assert group[0].reward == 11 and "ZeroDivisionError" in group[1].error
+
+
+async def test_a_group_reward_that_differs_in_every_episode_is_warned_about(client, caplog):
+    async def agent(session, task):
+        return await session.score(rewards.per_group(lambda _, seen: [len(seen) + len(session.rows)]), task, None)
+
+    (group,) = await collect(client, agent, [TASK], group_size=2)
+    assert [episode.reward for episode in group] == [1, 1] and "make the reward once" in caplog.text
 
 
 async def test_one_stuck_episode_does_not_time_out_those_that_wait_for_it(client):
