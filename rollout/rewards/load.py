@@ -1,16 +1,10 @@
 """Finds a reward, or any function of the user's, by its name."""
 
-import importlib
-import importlib.util
 import inspect
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any, cast
-
-import cloudpickle
 
 from rollout.errors import InputError, require, suggest
 from rollout.extras import require_package
@@ -18,6 +12,7 @@ from rollout.rewards.adapters import from_trl, from_verl
 from rollout.rewards.builtin.matching import exact, regex
 from rollout.rewards.builtin.numbers import last_number
 from rollout.rewards.builtin.symbolic import math
+from rollout.rewards.user_modules import import_file, import_module
 from rollout.rewards.values import Reward
 
 BUILT_IN: dict[str, Reward] = {"math": math, "last_number": last_number, "exact": exact}
@@ -28,6 +23,7 @@ def load_reward(name: str, *, prompt_field: str | None = None) -> Reward:
 
     Put `trl=` or `verl=` before a function that was written for one of those.
     """
+    check_reward_name(name)
     kind, _, argument = name.partition("=")
     if kind == "regex" and argument:
         return regex(argument)
@@ -36,19 +32,37 @@ def load_reward(name: str, *, prompt_field: str | None = None) -> Reward:
     if kind == "verl":
         return from_verl(load_function(argument, "reward"))
     if ":" not in name:
-        hint = f"{suggest(name, BUILT_IN)} Name your own as file.py:function."
-        require(name in BUILT_IN, f"unknown reward {name!r}. {hint}")
         if name == "math":
             require_package("math_verify", "the math reward")
         return BUILT_IN[name]
     return load_function(name, "reward", ("task", "completion"))
 
 
-def load_function(name: str, role: str, parameters: tuple[str, ...] | None = None) -> Callable[..., Any]:
+def check_reward_name(name: str) -> None:
+    """Refuses what `load_reward` would refuse from the name alone. It imports nothing."""
+    kind, _, argument = name.partition("=")
+    if kind == "regex" and argument:
+        regex(argument)
+    elif kind in ("trl", "verl"):
+        split_function_name(argument, "reward")
+    elif ":" in name or name.endswith(".py"):
+        split_function_name(name, "reward")
+    else:
+        hint = f"{suggest(name, BUILT_IN)} Name your own as file.py:function."
+        require(name in BUILT_IN, f"unknown reward {name!r}. {hint}")
+
+
+def split_function_name(name: str, role: str) -> tuple[str, str]:
+    """The file or module, and the function in it."""
     source, _, function_name = name.rpartition(":")
-    require(source, f"{role} {name!r}: write it as file.py:function or module:function")
+    require(source and function_name, f"{role} {name!r}: write it as file.py:function or module:function")
+    return source, function_name
+
+
+def load_function(name: str, role: str, parameters: tuple[str, ...] | None = None) -> Callable[..., Any]:
+    source, function_name = split_function_name(name, role)
     try:
-        module = _import_file(Path(source), role) if source.endswith(".py") else _import_module(source)
+        module = import_file(Path(source), role) if source.endswith(".py") else import_module(source)
     except InputError:
         raise
     except Exception as error:
@@ -70,27 +84,3 @@ def with_file(function: str, change: Callable[[str], object]) -> str:
     """A function's name with another path for its file, if it names one."""
     match = re.fullmatch(r"(?!regex=)(trl=|verl=|)(.+\.py):(.*)", function)
     return f"{match[1]}{change(match[2])}:{match[3]}" if match else function
-
-
-def _import_module(name: str) -> ModuleType:
-    # As `python` would. An installed command does not look in the working directory by itself.
-    sys.path.append(str(Path.cwd()))
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path, role: str) -> ModuleType:
-    require(path.is_file(), f"{role}: {path} does not exist")
-    # For the modules in the same folder.
-    sys.path.append(str(path.parent.resolve()))
-    importlib.invalidate_caches()
-    # By its own name where that finds it, so that a worker process can import it too.
-    named = importlib.util.find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
-    if named and named.origin and Path(named.origin).resolve() == path.resolve():
-        return importlib.import_module(path.stem)
-    spec = importlib.util.spec_from_file_location(f"rollout_{role}_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # A worker process could not import it by that name.
-    cloudpickle.register_pickle_by_value(module)
-    spec.loader.exec_module(module)
-    return module
