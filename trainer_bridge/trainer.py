@@ -38,7 +38,10 @@ class WeightSource(Protocol):
 
 
 class Trainer(WeightSource, Protocol):
-    """The interface between the training loop and a trainer."""
+    """The interface between the training loop and a trainer.
+
+    It may also have `fixed_settings`, a dict of the settings that must stay the same for a run to resume.
+    """
 
     def step(self, batch: Batch) -> StepResult:
         """Learns from one batch."""

@@ -18,6 +18,7 @@ import tomli_w
 from rollout.errors import InputError, require
 from rollout.records import Group
 from rollout.runs.atomic import PARTIAL, delete, discard, require_lasting, staged, without_job_folder, writing
+from rollout.runs.identity import compare_identities
 
 FORMAT = 1
 METRICS_FILE = "metrics.jsonl"
@@ -32,11 +33,21 @@ log = logging.getLogger(__name__)
 class RunFolder:
     """Claims `path` and records `config` there.
 
-    `identity` is from `run_identity`. A folder with results is opened only
-    for the identity that made them.
+    `identity` is from `run_identity`. A folder with results is opened only for the identity that made them.
+    `hashes` are of code that may change, with a warning.
+
+    Attributes:
+        is_resumed: Whether the folder had results.
     """
 
-    def __init__(self, path: str | os.PathLike[str], config: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        config: Mapping[str, Any],
+        identity: Mapping[str, Any],
+        hashes: Mapping[str, str] | None = None,
+    ) -> None:
+        self._hashes = dict(hashes or {})
         self.path = Path(path).resolve()
         self.logs = self.path / "logs"
         self.trajectories = self.path / "trajectories"
@@ -53,7 +64,7 @@ class RunFolder:
                 self._claim(json.loads(without_job_folder(json.dumps(identity))))
                 self.logs.mkdir(exist_ok=True)
                 self._config = config
-                if not (self._has_results and (self.path / "config.toml").exists()):
+                if not (self.is_resumed and (self.path / "config.toml").exists()):
                     self.write_config()
             except BaseException:
                 self._release()
@@ -158,7 +169,7 @@ class RunFolder:
     def _claim(self, identity: dict[str, Any]) -> None:
         record, config = self.path / "identity.json", self.path / "config.toml"
         taken = [name for name in RESULTS if (self.path / name).exists()]
-        self._has_results = bool(taken)
+        self.is_resumed = bool(taken)
         if taken and record.exists():
             self._require_same(record, identity)
         else:
@@ -169,7 +180,8 @@ class RunFolder:
                 taken.append(TOKENIZER_FILE)
             require(not taken, f"{self.path} already holds {', '.join(taken)}: choose another output folder")
             with staged(record) as partial:
-                partial.write_text(json.dumps({"format": FORMAT, "settings": identity}, indent=1) + "\n")
+                saved = {"format": FORMAT, "settings": identity} | ({"hashes": self._hashes} if self._hashes else {})
+                partial.write_text(json.dumps(saved, indent=1) + "\n")
         for pattern in (f".*{PARTIAL}", f"*/.*{PARTIAL}", f"{EXPORT_PREFIX}*"):
             for leftover in self.path.glob(pattern):
                 delete(leftover)
@@ -178,19 +190,23 @@ class RunFolder:
         try:
             saved = json.loads(record.read_bytes())
             require(saved["format"] == FORMAT, f"{self.path} is from a newer release: upgrade rollout")
-            earlier = dict(saved["settings"])
+            earlier, hashes = dict(saved["settings"]), dict(saved.get("hashes", {}))
         except (json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
             raise InputError(f"{record} is damaged ({error!r}): choose another output folder") from None
-        # A setting that only one side has came with a later release.
-        differences = [
-            f"{name} was {earlier[name]!r} and is now {value!r}"
-            for name, value in identity.items()
-            if name in earlier and earlier[name] != value
-        ]
+        differences, unsaved = compare_identities(earlier, identity)
         require(
             not differences,
             f"{self.path} holds another run: {'; '.join(differences)}. Change that back, or choose another folder",
         )
+        if changed := [name for name, digest in self._hashes.items() if hashes.get(name, digest) != digest]:
+            log.warning(
+                "Resuming %s, although the code of %s, or a value that it uses, has changed since the run began. "
+                "If that changes what is learned, choose another folder",
+                self.path,
+                " and of ".join(changed),
+            )
+        if unsaved := [*unsaved, *(name for name in self._hashes if name not in hashes)]:
+            log.warning("%s has no record of %s: make sure that they have not changed", self.path, ", ".join(unsaved))
 
 
 def checkpoint_step(checkpoint: Path) -> int:

@@ -1,7 +1,7 @@
 """What makes a run the same run. Every other setting may change when it is resumed.
 
-A setting that a saved identity lacks is not compared, so the names here are part of the run folder's format:
-renaming one would silently stop protecting existing runs.
+The names here are part of the run folder's format: a setting that a saved identity lacks cannot be compared, unless
+`ADDED_LATER` says what it was.
 """
 
 import hashlib
@@ -30,9 +30,11 @@ WHOLE_SECTIONS: dict[str, tuple[str, ...]] = {
     # These set where and how fast the trainer runs, not what it learns.
     "trainer": (
         *("model", "seed", "workers", "gpus", "cpus", "threads", "offload", "track_kl", "decay_steps"),
-        *("micro_batch_tokens", "packing", "share_prefixes", "gradient_checkpointing"),
+        *("micro_batch_tokens", "packing", "share_prefixes", "gradient_checkpointing", "trust_remote_code"),
     ),
 }
+# Settings that came after the first release, each with the value that a run without it in effect had.
+ADDED_LATER: dict[str, Any] = {}
 # The settings that `rollout generate` has, which it names by their flags.
 GENERATE_FLAGS = {
     "model": "--model",
@@ -71,7 +73,7 @@ def run_identity(
     for section, free in WHOLE_SECTIONS.items():
         identity |= {f"{section}.{name}": value for name, value in config.get(section, {}).items() if name not in free}
     if "client" in config:
-        identity["chat template"] = _template_hash(config["client"]["chat_template"])
+        identity["chat template"] = template_hash(config["client"]["chat_template"])
     if "teacher" in config:
         identity["teacher"] = config["teacher"]["model"] or bool(config["teacher"]["url"])
     if kind == "generate":
@@ -79,12 +81,24 @@ def run_identity(
     return {"kind of run": kind, **identity}
 
 
+def compare_identities(saved: Mapping[str, Any], current: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The differences between a saved identity and the current one, and the settings that the saved one lacks."""
+    implied = ADDED_LATER | {flag: ADDED_LATER[name] for name, flag in GENERATE_FLAGS.items() if name in ADDED_LATER}
+    earlier = implied | dict(saved)
+    differences = [
+        f"{name} was {earlier[name]!r} and is now {value!r}"
+        for name, value in current.items()
+        if name in earlier and earlier[name] != value
+    ]
+    return differences, [name for name in current if name not in earlier]
+
+
 def _without_folder(function: str | None) -> str | None:
     """A function's name without its file's folder: the checkout may move, and each Ray job has its own copy."""
     return function and with_file(function, lambda file: Path(file).name)
 
 
-def _template_hash(template: str | None) -> str | None:
+def template_hash(template: str | None) -> str | None:
     return hashlib.sha256(read_chat_template(template).encode()).hexdigest()[:16] if template else None
 
 

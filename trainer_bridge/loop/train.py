@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
-import msgspec
-
 from rollout.blocking import BlockingClient, BlockingStream, examine_blocking
 from rollout.client.core import core_of
 from rollout.client.weights.verify import HALF_PRECISION_TOLERANCE
@@ -22,13 +20,13 @@ from rollout.errors import RewardError, RolloutError, require
 from rollout.records import Group, Task
 from rollout.rewards.values import Score
 from rollout.runs.folder import RunFolder
-from rollout.runs.identity import run_identity
 from rollout.sampling import DEFAULT_SAMPLING, Sampling
 from trainer_bridge.batch import collate
 from trainer_bridge.loop.checkpoints import Progress, read_progress, save_checkpoint
 from trainer_bridge.loop.evaluation import Evaluation, has_evaluation, lacks_evaluation
 from trainer_bridge.loop.gap import logprob_gap, staleness
 from trainer_bridge.loop.interrupts import uninterrupted
+from trainer_bridge.loop.run_folder import open_run_folder
 from trainer_bridge.loop.schedule import Schedule, check_training_sampling, is_due, stream_options
 from trainer_bridge.loop.weight_sync import WeightSync
 from trainer_bridge.trainer import Trainer
@@ -65,9 +63,8 @@ def train(
     model = core_of(client).model
     with ExitStack() as stack:
         if not isinstance(out, RunFolder):
-            config = msgspec.to_builtins({"schedule": schedule, "sampling": sampling})
-            settings = config | {"model": model.name, "eval_sampling": evaluation.sampling}
-            out = stack.enter_context(RunFolder(out, config, run_identity("train", settings, tasks, evaluation.sets)))
+            out = open_run_folder(out, client, trainer, agent, tasks, schedule, sampling, evaluation)
+            stack.enter_context(out)
         checkpoint = next(reversed(out.checkpoints()), None)
         start = read_progress(checkpoint) if checkpoint else None
         out.write_config()

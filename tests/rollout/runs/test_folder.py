@@ -9,6 +9,7 @@ import pytest
 
 from rollout import RolloutError
 from rollout.episodes.summary import Summary
+from rollout.runs import identity
 from rollout.runs.folder import RunFolder
 from rollout.runs.parquet import read_trajectories
 from tests.support.trajectories import episode, row
@@ -57,10 +58,20 @@ def test_a_folder_with_results_opens_only_for_the_same_run(tmp_path):
     assert RunFolder(tmp_path, {"steps": 2}, {"seed": 1, "stop": ("a",)}).read_metrics() == [{"step": 0}]
 
 
+@pytest.mark.parametrize("name", ["switch", "--switch"])
+def test_a_run_from_before_a_setting_existed_resumes_only_with_its_default(tmp_path, monkeypatch, caplog, name):
+    monkeypatch.setitem(identity.ADDED_LATER, "switch", False)
+    monkeypatch.setitem(identity.GENERATE_FLAGS, "switch", "--switch")
+    RunFolder(tmp_path, {}, {"seed": 0}).add_metrics({"step": 0})
+    assert RunFolder(tmp_path, {}, {"seed": 0, name: False}).is_resumed and not caplog.text
+    with pytest.raises(RolloutError, match=f"{name} was False and is now True"):
+        RunFolder(tmp_path, {}, {"seed": 0, name: True})
+
+
 def test_a_path_in_a_ray_jobs_copy_is_the_same_in_the_next_job(tmp_path):
     for job in ("a", "b"):
-        identity = {"model": f"/tmp/ray/{job}/runtime_resources/working_dir_files/_ray_pkg_{job}/model"}
-        RunFolder(tmp_path, {}, identity).add_metrics({"step": 0})
+        settings = {"model": f"/tmp/ray/{job}/runtime_resources/working_dir_files/_ray_pkg_{job}/model"}
+        RunFolder(tmp_path, {}, settings).add_metrics({"step": 0})
     assert json.loads((tmp_path / "identity.json").read_text())["settings"] == {"model": "./model"}
 
 
