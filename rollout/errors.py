@@ -20,7 +20,7 @@ class InputError(RolloutError, ValueError):
 class ContextFullError(InputError):
     """A prompt leaves no room for a reply."""
 
-    # OpenAI's name for it. The endpoint puts it in the message too, which survives any SDK's wrapping.
+    # OpenAI's name for it, which the endpoint sends as the error's code.
     code = "context_length_exceeded"
 
 
@@ -93,7 +93,31 @@ def printable(text: str) -> str:
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The end of a message about a misspelt name: the nearest valid one, or else all of them."""
+    """The end of a message about an unknown name: the valid ones that it may be a typo of, or else all of them."""
     names = sorted(valid)
-    nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    return did_you_mean(intended_names(name, names)) or f"Choose from: {', '.join(names)}."
+
+
+def did_you_mean(names: Iterable[str]) -> str:
+    listed = " or ".join(map(repr, names))
+    return f"Did you mean {listed}?" if listed else ""
+
+
+def intended_names(name: str, valid: Iterable[str]) -> list[str]:
+    """The nearest names that `name` may be a typo of. max_tokens is not among those for min_tokens."""
+    distances = {known: distance for known in valid if (distance := _typo_distance(name, known)) is not None}
+    return [known for known, distance in distances.items() if distance == min(distances.values())]
+
+
+def _typo_distance(first: str, second: str) -> int | None:
+    """Letters added or left out, with a wrong letter as one of each. None if that is too many for their length."""
+    # A number is meant as it is written: float64 is no typo of float16.
+    if re.findall(r"\d+", first) != re.findall(r"\d+", second) and re.search(r"\d", second):
+        return None
+    first, second = (re.sub(r"[\W_]", "", name.casefold()) for name in (first, second))
+    common = sum(block.size for block in difflib.SequenceMatcher(None, first, second).get_matching_blocks())
+    distance = len(first) + len(second) - 2 * common
+    if distance == 2 and sorted(first) == sorted(second):
+        distance = 1
+    length = min(len(first), len(second))
+    return distance if distance <= (1 if length < 5 else 2 if length < 12 else 3) else None

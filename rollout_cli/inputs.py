@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rollout import load_reward, rewards, single_turn
 from rollout.episodes.session import Agent
 from rollout.errors import require
-from rollout.rewards.load import load_function
+from rollout.rewards.load import check_reward_name, load_function, split_function_name
 from rollout.rewards.values import Reward
 
 
@@ -23,10 +23,23 @@ class AgentConfig(NamedTuple):
     prompt_field: str | None
     system: str | None
 
-    def load_agent(self) -> Agent:
+    def check(self) -> None:
+        """Refuses what is wrong with these names themselves. It imports nothing."""
+        timeout = self.reward_timeout
+        require(timeout is None or timeout > 0, f"reward_timeout must be above 0, not {timeout}")
         if self.agent:
             unused = [name for name, value in self._asdict().items() if name != "agent" and value is not None]
             require(not unused, f"an agent makes its own prompts and returns its own reward: unset {', '.join(unused)}")
+            split_function_name(self.agent, "agent")
+        elif self.reward and self.reward.startswith("model="):
+            require(self.reward.partition("#")[0] != "model=", "name the reward model, as model=NAME")
+            require(not timeout, "a reward model runs in this process: unset reward_timeout")
+        elif self.reward:
+            check_reward_name(self.reward)
+
+    def load_agent(self) -> Agent:
+        self.check()
+        if self.agent:
             return load_function(self.agent, "agent", ("session", "task"))
         return single_turn(self._load_reward(), prompt_field=self.prompt_field, system=self.system)
 
@@ -34,7 +47,6 @@ class AgentConfig(NamedTuple):
         if not self.reward:
             return None
         if self.reward.startswith("model="):
-            require(not self.reward_timeout, "a reward model runs in this process: unset reward_timeout")
             from trainer_bridge import RewardModel
 
             model, _, label = self.reward.removeprefix("model=").partition("#")

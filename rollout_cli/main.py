@@ -45,10 +45,10 @@ def train(
 @app.command("config")
 def print_config(config: ConfigName = "base", overrides: Overrides = None) -> None:
     """Print a config with every key and its help, to save and edit."""
-    from rollout_cli.config.files import read_values
+    from rollout_cli.config.files import read_draft
     from rollout_cli.config.help import commented_config
 
-    print(commented_config(read_values(config, overrides or ())))
+    print(commented_config(read_draft(config, overrides or ())))
 
 
 @app.command()

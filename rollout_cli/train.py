@@ -15,7 +15,6 @@ from rollout import BlockingClient, Task, with_teacher
 from rollout.episodes.session import Agent
 from rollout.errors import require
 from rollout.extras import require_package
-from rollout.fleet import UrlFleet
 from rollout.model import read_model_config
 from rollout.rewards.load import load_function
 from rollout.runs.folder import RunFolder, checkpoint_step
@@ -34,9 +33,6 @@ HeldOut = list[Task] | dict[str, list[Task]]
 def run_training(config: Config, out: Path) -> None:
     agent = config.agent_config().load_agent()
     functions = _trainer_functions(config)
-    if config.teacher.url:
-        # Before it is saved, since it may hold a password.
-        UrlFleet(config.teacher.url)
     read_model_config(config.model)
     check_environment(config.engine)
     require_installed(config.log)
@@ -76,7 +72,9 @@ def _launch_and_train(
 
     with ExitStack() as stack:
         if config.teacher.url:
-            teacher = BlockingClient(config.teacher.url, model=config.teacher.model, api_key=api_key())
+            teacher = BlockingClient(
+                config.teacher.url, model=config.teacher.model, api_key=api_key(), limits=config.client.limits
+            )
             agent = with_teacher(agent, stack.enter_context(teacher))
         progress = stack.enter_context(progress_bar())
         stack.enter_context(ray_cluster())
@@ -139,6 +137,5 @@ def _split_tasks(config: Config) -> tuple[list[Task], HeldOut]:
     tasks = [task for index, task in enumerate(tasks) if index not in chosen]
     if not config.eval_sets:
         return tasks, held_out
-    require(not (held_out and "held_out" in config.eval_sets), "eval_sets.held_out names the tasks' own: rename it")
     named = {name: read(source) for name, source in config.eval_sets.items()}
     return tasks, ({"held_out": held_out} if held_out else {}) | named

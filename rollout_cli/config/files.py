@@ -18,6 +18,7 @@ from rollout.runs.folder import FORMAT
 from rollout.tasks.formats.hub import is_dataset_name
 from rollout.tasks.formats.text import read_text
 from rollout_cli.config.schema import Config
+from rollout_cli.config.suggestions import suggest_key
 from trainer_bridge import Schedule
 from trainer_bridge.loop.schedule import STREAM_FIELDS
 
@@ -37,6 +38,8 @@ SCHEDULE_KEYS = {
 }
 TASK_KEYS = ("tasks.train", "tasks.eval", "eval_sets")
 FUNCTION_KEYS = ("reward", "agent", "advantage", "policy_loss")
+# Each with a value that conflicts with no other, to stand in while it is missing.
+REQUIRED = {"model": "model", "steps": 10**9, "tasks.train": "tasks.jsonl"}
 COMMAND_LINE = "command line"
 
 
@@ -76,10 +79,22 @@ def read_values(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    path, values = _find(name), read_values(name, overrides)
-    for key in ("model", "steps", "tasks.train"):
-        require(key in values, f"{path}: the key {key!r} is missing")
-    values |= {key: values[shared] for key, shared in SHARED_KEYS.items() if shared in values}
+    values = read_values(name, overrides)
+    for key in REQUIRED:
+        require(key in values, f"{_find(name)}: the key {key!r} is missing")
+    return _as_config(values, name, overrides)
+
+
+def read_draft(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The values of a config that passes every check of `load_config`, except that required keys may be missing."""
+    values = read_values(name, overrides)
+    reward = {} if values.keys() & {"reward", "agent"} else {"reward": "exact"}
+    _as_config(REQUIRED | reward | values, name, overrides)
+    return values
+
+
+def _as_config(values: dict[str, Any], name: str, overrides: Sequence[str]) -> Config:
+    values = values | {key: values[shared] for key, shared in SHARED_KEYS.items() if shared in values}
     values = {f"eval_{key}": value for key, value in values.items() if key.startswith("sampling.")} | values
     if values.get("trainer.decay", "none") != "none":
         values.setdefault("trainer.decay_steps", values["steps"])
@@ -91,7 +106,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         message, _, place = str(error).partition(" - at `$.")
         place = place.rstrip("`")
         section = f"{place}: " if place not in ("", "schedule") else ""
-        raise InputError(f"{path}{' with its overrides' if overrides else ''}: {section}{message}") from None
+        raise InputError(f"{_find(name)}{' with its overrides' if overrides else ''}: {section}{message}") from None
 
 
 def config_as_saved(config: Config) -> dict[str, Any]:
@@ -151,9 +166,7 @@ def _check(key: str, value: Any, origin: str) -> None:
     if key in SHARED_KEYS:
         raise InputError(f"{origin}: unknown key {key!r}. Set {SHARED_KEYS[key]!r} instead.")
     if key not in FIELDS:
-        # A key in the wrong section is nearer than any spelling.
-        namesakes = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        raise InputError(f"{origin}: unknown key {key!r}. {suggest(key, namesakes or FIELDS)}")
+        raise InputError(f"{origin}: unknown key {key!r}. {suggest_key(key, FIELDS, SHARED_KEYS)}")
     try:
         msgspec.convert(value, FIELDS[key][1].type)
     except msgspec.ValidationError as error:

@@ -5,13 +5,22 @@ from typing import Annotated, Literal
 import msgspec
 
 from engine_launcher import EngineSpec
-from rollout import Limits, Sampling
+from engine_launcher.kinds import KINDS
+from rollout import Client, Limits, Sampling
 from rollout.errors import require
+from rollout.fleet import UrlFleet
+from rollout.rewards.load import split_function_name
+from rollout.tasks.templates import template_names
 from rollout_cli.inputs import AgentConfig
 from rollout_cli.task_reader import TaskReader
 from trainer_bridge import Schedule, TrainerSpec
+from trainer_bridge.loop.evaluation import check_set_name
 
 Source = str | list[str]
+
+
+def _check_source(key: str, source: Source) -> None:
+    require(source and all(source), f"{key} names no task file: give a file, a folder, a pattern or hf:NAME")
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -45,6 +54,13 @@ class TasksSection(Section, frozen=True, kw_only=True):
         require(self.held_out >= 0, f"held_out must be 0 or more, not {self.held_out}")
         require(not (self.eval and self.held_out), "set eval or held_out, not both")
         require(not (self.template and self.prompt_field), "set template or prompt_field, not both")
+        require(
+            not self.template or template_names(self.template),
+            "the template uses no field; put one in single braces, like {question}",
+        )
+        _check_source("train", self.train)
+        if self.eval:
+            _check_source("eval", self.eval)
 
 
 class ClientSection(Section, frozen=True):
@@ -60,6 +76,10 @@ class ClientSection(Section, frozen=True):
 
     def __post_init__(self) -> None:
         require(self.flush_tokens >= 1, f"flush_tokens must be at least 1, not {self.flush_tokens}")
+
+    def check(self) -> None:
+        """Refuses what `Client` would. It is not opened, so it connects to nothing."""
+        Client("http://127.0.0.1", **msgspec.structs.asdict(msgspec.structs.replace(self, chat_template=None)))
 
 
 class LogSection(Section, frozen=True):
@@ -84,6 +104,11 @@ class TeacherSection(Section, frozen=True):
 
     url: str | None = None
     model: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.url:
+            # Before it is printed or saved, since it may hold a password.
+            UrlFleet(self.url)
 
 
 class Config(Section, frozen=True, kw_only=True):
@@ -123,6 +148,35 @@ class Config(Section, frozen=True, kw_only=True):
         require(
             self.trainer.algorithm == "ppo" or self.advantage or self.schedule.group_size > 1,
             f"{self.trainer.algorithm} compares the samples of a group: set stream.group_size to 2 or more",
+        )
+        self.agent_config().check()
+        self.client.check()
+        for role, name in (("advantage", self.advantage), ("policy_loss", self.policy_loss)):
+            if name:
+                split_function_name(name, role)
+        for name, source in self.eval_sets.items():
+            check_set_name(name)
+            _check_source(f"eval_sets.{name}", source)
+        require(
+            not ((self.tasks.eval or self.tasks.held_out) and "held_out" in self.eval_sets),
+            "eval_sets.held_out names the tasks' own: rename it",
+        )
+        self._check_engine()
+
+    def _check_engine(self) -> None:
+        """Refuses what no machine could launch."""
+        engine, workers = self.engine, self.trainer.workers
+        if kind := KINDS.get(engine.kind):
+            require(kind.loads_adapters or not engine.lora_rank, f"LoRA is not supported on {engine.kind}: use vLLM")
+            require(kind.can_sleep or not engine.sleeps, f"take_turns is not supported on {engine.kind}: use vLLM")
+            require(
+                kind.tensor_parallel or (engine.gpus or 0) <= 1,
+                f"the {engine.kind} engine runs on one GPU: use more replicas",
+            )
+        require(
+            not (engine.sleeps and engine.gpus) or workers <= engine.replicas * max(1, engine.gpus or 0),
+            f"with take_turns, {workers} workers need one of the engines' GPUs each: "
+            "lower trainer.workers, or launch more engines",
         )
 
     def agent_config(self) -> AgentConfig:

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from engine_launcher.conformance.models import build_model, build_tokenizer
+from rollout import InputError
 from rollout.runs.folder import RunFolder
 from rollout_cli.config.files import SHIPPED
 from tests.support.commands import metrics_of, python, rollout, start
@@ -64,6 +65,16 @@ def test_a_config_reaches_every_optional_part(tiny_model, embedded_url, tmp_path
         assert metrics["loss"] > 4.9 and metrics["logprob_gap"] < 1e-4
     with_one_worker = rollout("train", "quickstart", "--out", tmp_path / "run", *overrides)
     assert "has taken its 2 steps" in with_one_worker.stdout
+
+
+def test_the_teachers_client_has_the_configured_limits(tiny_model, embedded_url, tmp_path, monkeypatch):
+    def stop(agent, teacher):
+        teacher.score([5] * 9)
+        raise InputError("it scored them")
+
+    monkeypatch.setattr("rollout_cli.train.with_teacher", stop)
+    overrides = [f"model={tiny_model}", f"teacher.url={embedded_url}", "client.limits.score_tokens=8"]
+    assert "over the scoring budget of 8" in rollout("train", "quickstart", "--out", tmp_path, *overrides).stderr
 
 
 def test_export_writes_the_best_conversations_and_overwrites_nothing(tmp_path):

@@ -27,8 +27,7 @@ class Evaluation:
         self.sets: dict[str | None, list[Task]] = {}
         if isinstance(tasks, Mapping):
             for name, members in tasks.items():
-                # It goes into the names of files and metrics.
-                require(re.fullmatch(r"[\w-]+", str(name)), f"name the task set {name!r} with letters, digits, - and _")
+                check_set_name(name)
                 self.sets[name] = list_tasks(members)
                 require(self.sets[name], f"the task set {name!r} is empty")
         elif listed := list_tasks(tasks):
@@ -58,6 +57,11 @@ class Evaluation:
             if name:
                 metrics |= {f"eval/{name}/{key}": value for key, value in summary.metrics().items()}
         return metrics
+
+
+def check_set_name(name: str) -> None:
+    # It goes into the names of files and metrics.
+    require(re.fullmatch(r"[\w-]+", str(name)), f"name the task set {name!r} with letters, digits, - and _")
 
 
 def has_evaluation(metrics: Mapping[str, Any]) -> bool:

@@ -1,0 +1,103 @@
+import tomllib
+
+import pytest
+
+from rollout import RolloutError
+from rollout_cli.config import suggestions
+from rollout_cli.config.files import FIELDS, SHIPPED, load_config
+from tests.support.commands import rollout
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("steps=0", "steps must be above 0"),
+        ("trainer.learning_rate=-1", "0 or more"),
+        ("trainer.algorithm=grpo stream.group_size=1", "2 or more"),
+        ("sampling.temperature=0", "above 0 for training"),
+        ("client.limits.retries=-1", "0 or more"),
+        ("client.agent_host=0.0.0.0", "the one address"),
+        ("reward=maths", "Did you mean 'math'"),
+        ("reward=regex=(", "not a regular expression"),
+        ("reward=mine.py", "write it as file.py:function"),
+        ("reward=trl=mine", "write it as file.py:function"),
+        ("reward=model=", "name the reward model"),
+        ("reward=model=judge reward_timeout=5", "unset reward_timeout"),
+        ("reward_timeout=0", "reward_timeout must be above 0"),
+        ("agent=mine.py:agent reward=math", "unset reward"),
+        ("agent=mine.py", "write it as file.py:function"),
+        ("policy_loss=mine.py:", "write it as file.py:function"),
+        ("teacher.url=nowhere", "not an engine's URL"),
+        ("teacher.url=http://me:secret@127.0.0.1:1", "cannot hold a password"),
+        ("tasks.train=", "names no task file"),
+        ("tasks.template=Hello", "uses no field"),
+        ("eval_sets.a/b=c.jsonl", "with letters, digits"),
+        ("eval_sets.held_out=c.jsonl tasks.held_out=1", "rename it"),
+        ("engine.kind=sglang trainer.lora_rank=8", "LoRA is not supported"),
+        ("engine.kind=sglang take_turns=true", "take_turns is not supported"),
+        ("engine.kind=embedded engine.gpus=2", "runs on one GPU"),
+        ("take_turns=true engine.gpus=1 trainer.workers=2", "lower trainer.workers"),
+    ],
+)
+def test_config_refuses_what_train_refuses(tmp_path, overrides, message):
+    for name in ("base", "quickstart"):
+        printed = rollout("config", name, *overrides.split())
+        assert (printed.returncode, printed.stdout) == (1, "") and message in printed.stderr
+    assert rollout("train", "quickstart", "--out", tmp_path, *overrides.split()).stderr == printed.stderr
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in SHIPPED.glob("*.toml")))
+def test_config_prints_a_draft_whose_keys_and_files_are_yet_to_come(name):
+    result = rollout("config", name, "advantage=unwritten.py:advantage")
+    assert result.returncode == 0, result.stderr
+    printed, shipped = tomllib.loads(result.stdout), tomllib.loads((SHIPPED / f"{name}.toml").read_text())
+    assert printed["advantage"].endswith("unwritten.py:advantage")
+    assert [key in printed for key in ("model", "reward")] == [key in shipped for key in ("model", "reward")]
+
+
+@pytest.mark.parametrize(
+    ("override", "ending"),
+    [
+        ("trainer.lr=1", "Did you mean 'trainer.learning_rate'?"),
+        ("trainer.beta=1", "Did you mean 'trainer.kl_coef'?"),
+        ("trainer.max_steps=1", "Did you mean 'steps'?"),
+        ("trainer.clip_low=1", "Did you mean 'trainer.clip'?"),
+        ("sampling.n=1", "Did you mean 'stream.group_size'?"),
+        ("eval_steps=1", "Did you mean 'eval_every'?"),
+        ("max_prompt_length=1", "Did you mean 'tasks.max_prompt_tokens'?"),
+        ("actor_rollout_ref.actor.optim.lr=1", "Did you mean 'trainer.learning_rate'?"),
+        ("critic.optim.lr=1", "Did you mean 'trainer.value_learning_rate'?"),
+        ("trainer.total_epochs=1", "counts passes over one step's batch."),
+        ("trainer.micro_batch_size=1", "a step's size by 'stream.groups_per_step'."),
+        ("trainer.minibatch_size=1", "not their size."),
+        ("gpus=1", "Did you mean 'engine.gpus' or 'trainer.gpus'?"),
+        ("trainr.gpus=1", "Did you mean 'trainer.gpus'?"),
+        ("trainer_gpus=1", "Did you mean 'trainer.gpus'?"),
+        ("temprature=1", "Did you mean 'sampling.temperature'?"),
+        ("eval_sampling.temprature=1", "Did you mean 'eval_sampling.temperature'?"),
+        ("engine.modle=1", "Did you mean 'model'?"),
+        ("sampling.min_tokens=1", "stop_token_ids, ignore_eos, seed."),
+        ("teacher=1", "It is a section, with the keys teacher.url, teacher.model."),
+        ("model.path=1", "'model' is no section: set it to a value."),
+        ("entropy_coef=1", "rollout config lists every key."),
+        ("trainer.decay=constant", "Choose from: cosine, linear, none."),
+        ("trainer.algorithm=gspo", "Choose from: grpo, grpo_unnormalized, ppo, rloo."),
+        ("trainer.algorithm=dr_grpo", "Choose from: grpo, grpo_unnormalized, ppo, rloo."),
+        ("trainer.algorithm=GRPO", "Did you mean 'grpo'?"),
+        ("engine.dtype=float64", "Choose from: auto, bfloat16, float16, float32."),
+    ],
+)
+def test_a_suggestion_has_the_meaning_that_was_wanted(override, ending):
+    with pytest.raises(RolloutError) as refusal:
+        load_config("quickstart", [override])
+    assert str(refusal.value).endswith(ending)
+
+
+def test_every_key_is_found_from_a_typo_of_it():
+    for key in FIELDS:
+        for typo in {key[:-2] + key[-1], key[:-2] + key[-1] + key[-2], key + key[-1]} - FIELDS.keys():
+            assert repr(key) in suggestions.suggest_key(typo, FIELDS, {}), typo
+
+
+def test_other_trainers_names_lead_to_keys_that_exist():
+    assert suggestions._OTHER_NAMES.keys() <= FIELDS.keys()
