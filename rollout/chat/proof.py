@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollout.chat.call_formats import CALL_FORMATS, Call
-from rollout.chat.replies import PromptEnd, ReplyReader, ResponseTemplate
+from rollout.chat.replies import Parsed, PromptEnd, ReplyReader, ResponseTemplate
 from rollout.chat.template import EXAMPLE_TOOL, QUESTION, ChatTemplate, example_call
 from rollout.errors import TemplateError
 from rollout.reasoning import open_thought
@@ -23,36 +23,40 @@ log = logging.getLogger(__name__)
 def proven_reader(
     template: ChatTemplate, response_template: ResponseTemplate | None, is_required: bool
 ) -> ReplyReader | None:
-    """The first reader that passes. The built-in formats are tried unless `response_template` is required."""
+    """A reader that passes. No built-in format is tried if `response_template` is required."""
     if not template.call_form:
         return None
-    if response_template:
-        reader = ReplyReader(template, response_template=response_template)
-        if _reads_back(reader, ARGUMENTS):
-            return reader
-        if is_required:
-            return None
-    built_in = [ReplyReader(template, call_format) for call_format in CALL_FORMATS]
-    passing = [reader for reader in built_in if _reads_back(reader, ARGUMENTS)]
-    if not passing:
-        return None
-    reader = next((reader for reader in passing if _reads_back(reader, AWKWARD_ARGUMENTS)), passing[0])
+    given = ReplyReader(template, response_template=response_template)
+    by_given = _read_back(given, ARGUMENTS) if response_template else None
+    built_in = None if is_required else _built_in_reader(template)
+    if not (built_in and (by_built_in := _read_back(built_in, ARGUMENTS))):
+        return given if by_given else None
+    if by_given:
+        # Where both know the format, ours also reads its variants, and arguments that spell its tags.
+        return built_in if by_built_in.reasoning == by_given.reasoning else given
     if response_template:
         log.warning(
             "The response_template of %s cannot read the calls that its chat template writes. They are read as %s",
             template.model.name,
-            reader.name,
+            built_in.name,
         )
-    return reader
+    return built_in
 
 
-def _reads_back(reader: ReplyReader, arguments: Mapping[str, Any]) -> bool:
+def _built_in_reader(template: ChatTemplate) -> ReplyReader | None:
+    readers = (ReplyReader(template, call_format) for call_format in CALL_FORMATS)
+    passing = [reader for reader in readers if _read_back(reader, ARGUMENTS)]
+    return next((reader for reader in passing if _read_back(reader, AWKWARD_ARGUMENTS)), next(iter(passing), None))
+
+
+def _read_back(reader: ReplyReader, arguments: Mapping[str, Any]) -> Parsed | None:
+    """The parts of a rendered reply, if its call is the one that went in."""
     template, tools = reader.template, [EXAMPLE_TOOL]
     try:
         prompt_ids = template.tokens.encode(template.render([QUESTION], tools))
         text = template.render([QUESTION, example_call(arguments) | {"reasoning_content": "So."}], tools, ending="none")
     except TemplateError:
-        return False
+        return None
     ids = template.tokens.encode(text.rstrip())
     # A template may start a finished turn differently from one that the model is about to write.
     shared = min(len(prompt_ids), len(ids))
@@ -66,4 +70,4 @@ def _reads_back(reader: ReplyReader, arguments: Mapping[str, Any]) -> bool:
     parsed = reader.read(completion, PromptEnd(prompt, ids[:start].tolist(), open_thought(prompt)), tools, ())
     expected = [Call(EXAMPLE_TOOL["function"]["name"], dict(arguments))]
     # False equals 0, but is another type.
-    return parsed.calls == expected and parsed.calls[0].arguments["exact"] is False
+    return parsed if parsed.calls == expected and parsed.calls[0].arguments["exact"] is False else None

@@ -171,7 +171,7 @@ def _sampling_of(arguments: Any) -> Sampling:
     require(not arguments.generation_kwargs, "generation_kwargs do not reach these engines: set them in your agent")
     require(
         not arguments.chat_template_kwargs,
-        "chat_template_kwargs do not reach these engines: give the client a chat_template that sets them",
+        "chat_template_kwargs do not reach these engines: pass them to the client",
     )
     require(arguments.max_completion_length, "set max_completion_length, which limits each of the model's turns")
     return Sampling(

@@ -109,6 +109,15 @@ async def test_tools_are_refused_before_any_request_if_a_call_is_not_read_back(s
     assert "TemplateError" in episode.error and "response_template" in episode.error and not engine.fake.requests
 
 
+async def test_a_tokenizers_response_template_does_not_cost_an_argument_its_closing_tag(scripted, caplog):
+    engine = await scripted()
+    engine.tokenizer.response_template = json.loads(
+        json.dumps(OWN_RESPONSE).replace("[CALL]", "<tool_call>").replace("[/CALL]", "</tool_call>")
+    )
+    episode, _ = await play(engine, call(a="</tool_call>"), "two")
+    assert episode.messages[1]["tool_calls"][0]["function"]["arguments"] == {"a": "</tool_call>"} and not caplog.text
+
+
 async def test_a_tokenizers_wrong_response_template_gives_way_with_a_warning(scripted, caplog):
     engine = await scripted()
     engine.tokenizer.response_template = OWN_RESPONSE
