@@ -156,7 +156,9 @@ def _is_refused_prompt(error: BaseException | None) -> bool:
         seen.append(error)
         if isinstance(error, BaseExceptionGroup):
             return all(map(_is_refused_prompt, error.exceptions))
-        if isinstance(code := getattr(error, "code", None), str) and code == ContextFullError.code:
+        # Not with getattr: aiohttp's errors have a deprecated property of that name.
+        code = vars(error).get("code")
+        if isinstance(error, ContextFullError) or code == ContextFullError.code:
             return True
         # An HTTP library that does not read the reply's error code still has its status.
         holders = (error, getattr(error, "response", None))
