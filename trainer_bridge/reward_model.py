@@ -35,6 +35,12 @@ class RewardModel:
         device: str = "cpu",
     ) -> None:
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
+        self.fixed_settings = {
+            "model": model,
+            "label": label,
+            "include_prompt": include_prompt,
+            "prompt_field": prompt_field,
+        }
         self._tokenizer = load_tokenizer(model)
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         loaded, report = AutoModelForSequenceClassification.from_pretrained(

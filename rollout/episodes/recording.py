@@ -45,6 +45,7 @@ class Recording:
         hidden_failure: An engine's failure that the agent may have swallowed. A low reward after it would not be the
             model's doing.
         was_abandoned: Whether an agent behind the endpoint hung up on its latest request.
+        has_filled_context: Whether any of its prompts left no room for a reply.
     """
 
     def __init__(self) -> None:
@@ -54,6 +55,7 @@ class Recording:
         self.tools: Sequence[Mapping[str, Any]] = ()
         self.hidden_failure: str | None = None
         self.was_abandoned = False
+        self.has_filled_context = False
         self.has_ended = False
         self._turns: list[_Turn] = []
         self._started = time.monotonic()

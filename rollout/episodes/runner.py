@@ -141,7 +141,7 @@ class GroupRunner:
             raise RolloutError(message) from error.__cause__
         except Exception as error:
             # Another client's prompt may not have fitted, or the agent may have gone on to a fault of its own.
-            if session.stop_reason != "context" or not _is_refused_prompt(error):
+            if not (session._recording.has_filled_context and _is_refused_prompt(error)):
                 raise
             # Its turns' rewards are all that it earned. Without any, a reward would have to be made up.
             if not turn_rewards(session.rows):

@@ -203,7 +203,7 @@ class Session:
             with recording.timed("engine"):
                 completion = await core_of(self._client).generate(prompt_ids, sampling, self._affinity)
         except ContextFullError:
-            self.stop_reason = "context"
+            self.stop_reason, recording.has_filled_context = "context", True
             raise
         except (EngineError, RefusedError):
             recording.hidden_failure = traceback.format_exc()

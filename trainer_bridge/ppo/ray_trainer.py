@@ -80,7 +80,8 @@ class RayTrainer:
             f"{spec.workers} workers need a GPU each, and the engines have {len(set(gpu_ids))} on this node: "
             "lower workers, or launch more engines",
         )
-        self._spec = spec
+        self.spec = self._spec = spec
+        self.fixed_settings = {"advantage": advantage, "policy_loss": policy_loss}
         functions = cloudpickle.dumps({"advantage": advantage, "policy_loss": policy_loss})
         self._code = _Code(functions, [str(Path(entry).absolute()) for entry in sys.path])
         self._borrowed = list(dict.fromkeys(gpu_ids))[: spec.workers]

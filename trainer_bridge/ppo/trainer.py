@@ -42,6 +42,7 @@ class PPOTrainer:
     ) -> None:
         transformers.logging.disable_progress_bar()
         self.spec = spec
+        self.fixed_settings = {"advantage": advantage, "policy_loss": policy_loss}
         on_gpu = torch.cuda.is_available() and spec.gpus != 0
         self._worker_group = WorkerGroup(spec.workers, torch.device("cuda" if on_gpu else "cpu"))
         dtype = getattr(torch, spec.dtype if spec.dtype != "auto" else "bfloat16" if on_gpu else "float32")

@@ -38,6 +38,13 @@ async def in_a_task_group(session):
         group.create_task(by_session(session))
 
 
+async def with_its_own_stop_reason(session):
+    try:
+        await by_session(session)
+    finally:
+        session.stop_reason = "over"
+
+
 async def quoting_the_code(session):
     raise RuntimeError("the judge said: context_length_exceeded")
 
@@ -78,3 +85,8 @@ async def test_a_full_context_keeps_the_turns_rewards_however_its_error_arrives(
 async def test_any_other_exception_fails_the_episode(scripted, ending):
     episode = await play(scripted, ending)
     assert (episode.status, episode.reward) == ("failed", None) and ending.__name__ in episode.error
+
+
+async def test_the_agents_own_stop_reason_does_not_hide_a_full_context(scripted):
+    episode = await play(scripted, with_its_own_stop_reason)
+    assert (episode.reward, episode.stop_reason) == (0.5, "over")

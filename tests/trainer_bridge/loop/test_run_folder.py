@@ -12,7 +12,7 @@ import pytest
 from rollout import BlockingClient, InputError, Sampling, read_tasks, rewards, single_turn, tool_loop, with_teacher
 from rollout.runs.folder import RunFolder
 from tests.support.commands import python
-from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
+from trainer_bridge import PPOTrainer, RayTrainer, Schedule, TrainerSpec, train
 
 RELEASED = Path(__file__).parents[2] / "compatibility" / "format-1"
 EXACT = single_turn(rewards.exact)
@@ -83,6 +83,15 @@ def test_the_built_in_trainer_may_change_only_how_it_runs(start, tiny_model, cha
     assert start(trainer=PPOTrainer(TrainerSpec(model=tiny_model, micro_batch_tokens=64))) == ""
     with pytest.raises(InputError, match=message):
         start(trainer=PPOTrainer(TrainerSpec(model=tiny_model, **change)))
+
+
+@pytest.mark.parametrize("kind", [PPOTrainer, RayTrainer])
+def test_either_built_in_trainer_resumes_the_run_but_only_with_the_same_functions(start, tiny_model, kind):
+    spec = TrainerSpec(model=tiny_model)
+    start(trainer=PPOTrainer(spec, advantage=one))
+    assert start(trainer=kind(spec, advantage=one)) == ""
+    with pytest.raises(InputError, match=r"trainer\.advantage was .*trainer\.policy_loss was None"):
+        start(trainer=kind(spec, advantage=two, policy_loss=one))
 
 
 def test_another_trainer_is_compared_by_what_it_declares(start):
