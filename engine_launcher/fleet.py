@@ -19,6 +19,7 @@ from rollout.errors import EngineError
 from rollout.fleet import Endpoint
 from rollout.model import read_model_config
 from rollout.runs.atomic import require_lasting
+from rollout.transformers_models import require_trust
 
 # These import Ray, which takes a second that checking a config should not.
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def launch(
     from engine_launcher.weights.shipping import Shipper
     from engine_launcher.weights.staging import Staging
 
-    read_model_config(os.fspath(spec.model))
+    require_trust(spec.model, read_model_config(os.fspath(spec.model)), spec.trust_remote_code)
     logs = Path(log_dir or tempfile.mkdtemp(prefix="rollout-logs-")).resolve()
     require_lasting(logs)
     with ExitStack() as stack:
@@ -100,7 +101,8 @@ def launch(
         cpus = max(resources.get("CPU", 1) for resources in placement.node_resources().values())
         spec = resolve(spec, placement.total_gpus(), max(1, min(int(cpus), os.cpu_count() or 1)))
         group = stack.enter_context(placement.reserve(spec))
-        ties = tied_names(spec.model) if spec.untie_embeddings and KINDS[spec.kind].needs_untied_weights else {}
+        unties = spec.untie_embeddings and KINDS[spec.kind].needs_untied_weights
+        ties = tied_names(spec.model, spec.trust_remote_code) if unties else {}
         disk = stack.enter_context(scratch_folder())
         memory = stack.enter_context(scratch_folder(SHARED_MEMORY)) if os.access(SHARED_MEMORY, os.W_OK) else None
         staging = Staging(disk, memory, stack.enter_context(closing(Shipper())), ties)

@@ -44,6 +44,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         sleeps: Enables sleep mode, which frees the GPU for a colocated trainer in `Client.asleep`.
         seed: Replica i starts from `seed + i`, for requests without a seed.
         start_timeout: Seconds that an engine may take to become ready.
+        trust_remote_code: Runs the Python code that comes with the model, for models that need it.
     """
 
     model: str
@@ -62,6 +63,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     sleeps: bool = False
     seed: int = 0
     start_timeout: float = 1800.0
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         kinds = ["auto", *KIND_NAMES]

@@ -14,13 +14,14 @@ from rollout.model import load_tokenizer, prompt_messages
 from rollout.records import Completion, Conversation, Task
 from rollout.tasks.prompts import find_prompt
 from rollout.threads import off_loop
+from rollout.transformers_models import read_config, require_auto_class
 
 
 class RewardModel:
     """Scores a completion with the model's one output or, for a classifier, the probability of `label`.
 
     A model with a chat template reads the conversation. Any other reads the prompt's text followed by the reply,
-    or with `include_prompt=False` the reply alone.
+    or with `include_prompt=False` the reply alone. `trust_remote_code` runs the code that comes with the model.
     """
 
     def __init__(
@@ -32,19 +33,22 @@ class RewardModel:
         prompt_field: str | None = None,
         batch_size: int = 32,
         device: str = "cpu",
+        trust_remote_code: bool = False,
     ) -> None:
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
+        config = read_config(model, trust_remote_code)
+        require_auto_class(model, config, AutoModelForSequenceClassification, trust_remote_code)
         self._tokenizer = load_tokenizer(model)
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         loaded, report = AutoModelForSequenceClassification.from_pretrained(
-            model, dtype=dtype, output_loading_info=True
+            model, dtype=dtype, output_loading_info=True, trust_remote_code=trust_remote_code
         )
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{model} is not a reward model or a classifier: it lacks {missing[0]}")
         self._model = loaded.to(device).eval()
         self._label = _label_index(model, loaded.config, label)
         self._max_length = min(
-            self._tokenizer.model_max_length, getattr(loaded.config, "max_position_embeddings", 2**31)
+            self._tokenizer.model_max_length, getattr(loaded.config.get_text_config(), "max_position_embeddings", 2**31)
         )
         self._include_prompt, self._prompt_field = include_prompt, prompt_field
         # A causal model finds each row's end by its padding, so without a padding token it takes one at a time.

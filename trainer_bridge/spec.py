@@ -65,6 +65,7 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         cpus: What each worker reserves.
         threads: Compute threads of each worker. By default the workers divide the cores.
         offload: Keeps all but the weights off the GPU between steps.
+        trust_remote_code: Runs the Python code that comes with the model, for models that need it.
     """
 
     model: str
@@ -105,6 +106,7 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     cpus: float = 0.5
     threads: int | None = None
     offload: bool = False
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         values = msgspec.structs.asdict(self)

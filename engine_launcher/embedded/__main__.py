@@ -36,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         help="bounds running requests times the longest of them",
     )
     parser.add_argument("--prefix-cache-tokens", type=int, default=16384, help="prompt tokens kept for reuse")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     return parser.parse_args()
 
 
@@ -45,7 +46,8 @@ def main() -> None:
     log.setLevel(logging.INFO)
     transformers.logging.disable_progress_bar()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    runner = Runner(arguments.model, getattr(torch, arguments.dtype), device, arguments.prefix_cache_tokens)
+    dtype = getattr(torch, arguments.dtype)
+    runner = Runner(arguments.model, dtype, device, arguments.prefix_cache_tokens, arguments.trust_remote_code)
     context_length = arguments.max_model_len or runner.context_length
     require(context_length <= runner.context_length, f"max_model_len is over the model's {runner.context_length}")
     scheduler = Scheduler(runner, arguments.max_batch, arguments.max_batch_tokens)

@@ -10,25 +10,23 @@ import torch
 from torch import Tensor
 
 from engine_launcher.embedded.adapter import Adapter
-from engine_launcher.embedded.attention import (
-    AttentionBackend,
-    BatchCache,
-    PrefillAttention,
-    PromptCache,
-    cached_attention,
-)
+from engine_launcher.embedded.attention import BatchCache, PrefillAttention, PromptCache
 from engine_launcher.embedded.cpu_linear import pack_linear_layers
-from rollout.errors import EngineError, require
+from engine_launcher.embedded.recurrent import attach_states
+from rollout.errors import EngineError, InputError, require
 from rollout.transformers_models import (
+    BACKEND_ATTENTION,
+    AttentionBackend,
     attention_kernels,
+    has_own_code,
     has_plain_attention,
     read_causal_model,
-    register_attention,
+    remove_towers,
+    set_attention,
     shared_length,
     steady_rope_length,
 )
 
-ATTENTION = "rollout_embedded"
 PROMPT_CHUNK_TOKENS = 1024
 SCORE_CHUNK_TOKENS = 128
 MAX_CACHED_PROMPTS = 64
@@ -40,16 +38,23 @@ class CachedPrompt:
     cache: PromptCache
     next_logits: Tensor
 
+    def reusable_length(self, token_ids: np.ndarray) -> int:
+        shared = shared_length(token_ids, self.token_ids)
+        # A recurrent state is that of the whole prompt.
+        return 0 if self.cache.states and shared < len(self.token_ids) else shared
+
 
 class Runner:
-    def __init__(self, model: str, dtype: torch.dtype, device: torch.device, cache_tokens: int) -> None:
-        register_attention(ATTENTION, cached_attention)
+    def __init__(
+        self, model: str, dtype: torch.dtype, device: torch.device, cache_tokens: int, trust_remote_code: bool = False
+    ) -> None:
         self.device = device
         self.batch = BatchCache()
         self.computed_prompt_tokens = 0
         self.is_asleep = False
         self._adapter: Adapter | None = None
         self._dtype = dtype
+        self._trust_remote_code = trust_remote_code
         self._loads = 0
         self._cache_tokens = cache_tokens
         # Least recently used first.
@@ -63,7 +68,10 @@ class Runner:
         end_ids = self._model.generation_config.eos_token_id
         self.end_ids = frozenset(end_ids if isinstance(end_ids, list) else [end_ids]) - {None}
         # A model that cannot run here should fail now, not at its first request.
-        self.prefill([0, 0])
+        cache = self.prefill([0, 0]).cache
+        # A model's own code inherits the claim that its attention can be replaced, whatever its layers do.
+        if has_own_code(loaded) and len(cache.keys_and_values) + len(cache.states) < config.num_hidden_layers:
+            raise _unsupported(loaded)
         self.clear_prefix_cache()
         self.computed_prompt_tokens = 0
 
@@ -103,7 +111,7 @@ class Runner:
         """Computes a prompt's KV cache and next logits, reusing the longest cached prefix."""
         ids = np.asarray(token_ids)
         shared, nearest = max(
-            ((shared_length(ids, prompt.token_ids), prompt) for prompt in self._prompts),
+            ((prompt.reusable_length(ids), prompt) for prompt in self._prompts),
             key=lambda match: (match[0], -len(match[1].token_ids)),
             default=(0, None),
         )
@@ -113,13 +121,11 @@ class Runner:
             return nearest
         # The last token is always computed, for its logits.
         shared = min(shared, len(ids) - 1)
-        cache: PromptCache = {}
-        if nearest and shared:
-            cache = {layer: (k[:, :shared], v[:, :shared]) for layer, (k, v) in nearest.cache.items()}
+        cache = nearest.cache.prefix(shared) if nearest and shared else PromptCache()
         for start in range(shared, len(ids), PROMPT_CHUNK_TOKENS):
             chunk = torch.tensor(token_ids[start : start + PROMPT_CHUNK_TOKENS], device=self.device)
             positions = torch.arange(start, start + len(chunk), device=self.device)
-            logits = self._forward(chunk[None], positions[None], PrefillAttention(cache, positions))
+            logits = self._forward(chunk[None], PrefillAttention(cache, positions))
         self.computed_prompt_tokens += len(ids) - shared
         computed = CachedPrompt(ids, cache, logits[0, 0])
         self._cache_prompt(computed)
@@ -128,7 +134,7 @@ class Runner:
     def score(self, token_ids: Sequence[int], top_k: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Scores `token_ids` in chunks: the logprob of each token after the first, and the `top_k` ids and logprobs."""
         ids = torch.tensor(token_ids, device=self.device)
-        cache: PromptCache = {}
+        cache = PromptCache()
         loads = self._loads
         for positions in torch.arange(len(ids) - 1, device=self.device).split(SCORE_CHUNK_TOKENS):
             if self._loads != loads:
@@ -138,9 +144,7 @@ class Runner:
     def _score_chunk(
         self, ids: Tensor, positions: Tensor, cache: PromptCache, top_k: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self._forward(
-            ids[positions][None], positions[None], PrefillAttention(cache, positions), len(positions)
-        )
+        logits = self._forward(ids[positions][None], PrefillAttention(cache, positions), len(positions))
         distributions = logits[0].float().log_softmax(-1)
         best = distributions.topk(top_k)
         return distributions.gather(1, ids[positions + 1, None])[:, 0].cpu(), best.indices.cpu(), best.values.cpu()
@@ -148,21 +152,17 @@ class Runner:
     def decode(self, token_ids: Sequence[int], positions: Sequence[int]) -> Tensor:
         """Runs one decode step: each running request's next logits, from its newest token and its position."""
         tokens, places = torch.tensor([token_ids, positions], device=self.device)
-        return self._forward(tokens[:, None], places[:, None], self.batch.decode_attention(places, max(positions) + 1))[
-            :, 0
-        ]
+        return self._forward(tokens[:, None], self.batch.decode_attention(places, max(positions) + 1))[:, 0]
 
     @torch.no_grad()
-    def _forward(
-        self, token_ids: Tensor, positions: Tensor, attention_backend: AttentionBackend, keep: int = 1
-    ) -> Tensor:
+    def _forward(self, token_ids: Tensor, attention_backend: AttentionBackend, keep: int = 1) -> Tensor:
         """The logits of the last `keep` positions."""
         if self.is_asleep:
             raise EngineError("the engine is asleep")
         with attention_kernels():
             output = self._model(
                 input_ids=token_ids,
-                position_ids=positions,
+                position_ids=attention_backend.positions,
                 use_cache=False,
                 logits_to_keep=keep,
                 attention_backend=attention_backend,
@@ -184,12 +184,13 @@ class Runner:
             del self._prompts[0]
 
     def _read(self, model: str) -> Any:
-        loaded = read_causal_model(model, dtype=self._dtype, use_safetensors=True)
-        require(
-            has_plain_attention(loaded),
-            f"the embedded engine cannot run the attention of {type(loaded).__name__}: use vLLM",
-        )
-        loaded.set_attn_implementation(ATTENTION)
+        loaded = read_causal_model(model, self._trust_remote_code, dtype=self._dtype, use_safetensors=True)
+        remove_towers(loaded)
+        if not (has_plain_attention(loaded) or attach_states(loaded)):
+            raise _unsupported(loaded)
+        set_attention(loaded, BACKEND_ATTENTION)
+        # Otherwise every pass would compute the router's balance loss.
+        loaded.config.output_router_logits = loaded.config.get_text_config().output_router_logits = False
         return loaded
 
     def _install(self, model: Any) -> None:
@@ -202,6 +203,10 @@ class Runner:
             # The rest is still mapped from a file, which its writer may reuse for the next version.
             for weight in model.parameters():
                 weight.data = weight.data.clone()
+
+
+def _unsupported(model: Any) -> InputError:
+    return InputError(f"the embedded engine cannot run the attention of {type(model).__name__}: use vLLM")
 
 
 def _shapes(model: Any) -> dict[str, torch.Size]:

@@ -30,6 +30,8 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEPALIVE_SECONDS),
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri(),
     }
+    if spec.trust_remote_code:
+        arguments.append("--trust-remote-code")
     if spec.max_model_len:
         arguments += ["--context-length", str(spec.max_model_len)]
     if spec.gpus:

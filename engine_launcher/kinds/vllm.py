@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
+from rollout.model import read_model_config
 from rollout.transformers_models import linear_layer_names, skeleton_of
 
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
 PLUGIN_NAME = "rollout"
+CPU_WORKER = "rollout_vllm_cpu_worker.RepackingWorker"
 # The only limits that vLLM accepts.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # What vLLM loads while VLLM_PLUGINS is unset: every plugin but those that add routes.
@@ -41,15 +43,14 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_API_KEY": replica.api_key or "",
     }
-    if spec.plugin or replica.api_key:
-        paths = [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if spec.plugin:
         environment["VLLM_PLUGINS"] = _plugin_names(replica)
     if replica.api_key:
         arguments += ["--middleware", "rollout_vllm_guard.RequireKey"]
         # That front end has no middleware.
         environment["VLLM_USE_RUST_FRONTEND"] = "0"
+    if spec.trust_remote_code:
+        arguments.append("--trust-remote-code")
     if spec.max_model_len:
         arguments += ["--max-model-len", str(spec.max_model_len)]
     if spec.lora_rank:
@@ -64,14 +65,33 @@ def command(replica: ReplicaConfig, port: int) -> Command:
             # The actor already holds the GPUs, so vLLM must not ask Ray for them again.
             arguments += ["--tensor-parallel-size", str(int(spec.gpus)), "--distributed-executor-backend", "mp"]
     else:
-        # On a CPU, vLLM dies when it splits the prompt of a seeded request over two steps.
-        arguments += ["--enforce-eager", "--no-enable-chunked-prefill"]
-        if spec.lora_rank:
-            # It also dies when it scores in a batch, if its output head is open to adapters.
-            arguments += ["--lora-target-modules", *linear_layer_names(skeleton_of(replica.weights))]
+        arguments += _cpu_arguments(replica)
         environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         environment["VLLM_CPU_KVCACHE_SPACE"] = replica.environment.get("VLLM_CPU_KVCACHE_SPACE", "2")
+    if spec.plugin or replica.api_key or CPU_WORKER in arguments:
+        paths = [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return Command(arguments, environment)
+
+
+def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
+    spec, config = replica.spec, read_model_config(replica.weights)
+    text = config.get("text_config") or config
+    # On a CPU, vLLM dies when it splits the prompt of a seeded request over two steps.
+    arguments = ["--enforce-eager", "--no-enable-chunked-prefill"]
+    if text.get("linear_num_value_heads"):
+        # It can cache a recurrent state only by splitting prompts.
+        arguments.append("--no-enable-prefix-caching")
+    if any(text.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
+        arguments += ["--worker-cls", CPU_WORKER]
+    if "vision_config" in config:
+        # Otherwise it needs torchvision, and runs the tower on the largest images before it serves.
+        arguments.append("--language-model-only")
+    if spec.lora_rank:
+        # It also dies when it scores in a batch, if its output head is open to adapters.
+        layers = linear_layer_names(skeleton_of(replica.weights, spec.trust_remote_code))
+        arguments += ["--lora-target-modules", *layers]
+    return arguments
 
 
 def _plugin_names(replica: ReplicaConfig) -> str:

@@ -5,20 +5,34 @@ vLLM acknowledges a reload of tied weights and can keep its old head. It reloads
 
 import json
 from pathlib import Path
+from typing import Any
 
 from rollout.errors import InputError
 from rollout.model import read_model_config
-from rollout.transformers_models import skeleton_of
+from rollout.transformers_models import INDEX_FILE, skeleton_of, stored_tensors
 
 HEAD_FILE = "untied-head.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 
 
-def tied_names(model: str) -> dict[str, str]:
-    """Maps the name of each tied weight of `model` to the name of the weight whose values it shares."""
-    if read_model_config(model).get("tie_word_embeddings") is False:
+def tied_names(model: str, trust_remote_code: bool = False) -> dict[str, str]:
+    """Maps the name of each tied weight of `model` to the name of the weight whose values it shares.
+
+    Where transformers renames them as it loads, as for Gemma 3, both pairs are there: a checkpoint may use either.
+    """
+    if all(section.get("tie_word_embeddings") is False for section in _sections(read_model_config(model))):
         return {}
-    return dict(skeleton_of(model).get_expanded_tied_weights_keys(all_submodels=True))
+    from transformers.core_model_loading import revert_weight_conversion
+
+    try:
+        skeleton = skeleton_of(model, trust_remote_code)
+    except InputError as error:
+        raise InputError(f"{error}. If only the engine knows this model, set untie_embeddings=false") from error
+
+    def stored_name(name: str) -> str:
+        return str(next(iter(revert_weight_conversion(skeleton, {name: skeleton.get_parameter(name)}))))
+
+    ties: dict[str, str] = skeleton.get_expanded_tied_weights_keys(all_submodels=True)
+    return {stored_name(name): stored_name(shared) for name, shared in ties.items()} | ties
 
 
 def local_folder(model: str) -> Path:
@@ -26,7 +40,7 @@ def local_folder(model: str) -> Path:
         return Path(model)
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
     return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
@@ -35,17 +49,17 @@ def write_untied(source: Path, target: Path, ties: dict[str, str]) -> None:
     from safetensors import safe_open
     from safetensors.torch import save_file
 
-    files = _weight_files(source)
+    files = stored_tensors(source)
+    # Some checkpoints leave out the base model's prefix.
+    stored = {name: key for name, shared in ties.items() for key in (shared.partition(".")[2], shared) if key in files}
+    if ties and not stored:
+        raise InputError(
+            f"{source} has no weight {' or '.join(ties.values())} in safetensors form: set untie_embeddings=false"
+        )
     heads = {}
-    for name, shared in ties.items():
-        if name in files:
-            continue
-        # Some checkpoints leave out the base model's prefix.
-        stored = next((key for key in (shared, shared.partition(".")[2]) if key in files), None)
-        if stored is None:
-            raise InputError(f"{source} has no weight {shared} in safetensors form: set untie_embeddings=false")
-        with safe_open(source / files[stored], "pt") as weights:
-            heads[name] = weights.get_tensor(stored)
+    for name in stored.keys() - files.keys():
+        with safe_open(source / files[stored[name]], "pt") as weights:
+            heads[name] = weights.get_tensor(stored[name])
     if heads:
         save_file(heads, target / HEAD_FILE, {"format": "pt"})
     links = {name: _link_name(file) for name, file in files.items()}
@@ -53,7 +67,7 @@ def write_untied(source: Path, target: Path, ties: dict[str, str]) -> None:
     (target / INDEX_FILE).write_text(json.dumps(index))
 
     config = read_model_config(str(source))
-    for section in (config, config.get("text_config", {})):
+    for section in _sections(config):
         section["tie_word_embeddings"] = False
     (target / "config.json").write_text(json.dumps(config))
     for file in source.iterdir():
@@ -67,13 +81,7 @@ def _link_name(file: str) -> str:
     return "model-body.safetensors" if file == "model.safetensors" else file
 
 
-def _weight_files(folder: Path) -> dict[str, str]:
-    from safetensors import safe_open
-
-    if (folder / INDEX_FILE).exists():
-        return dict(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"])
-    files = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, "pt") as weights:
-            files.update(dict.fromkeys(weights.keys(), file.name))
-    return files
+def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A config and the language model's configs within it. Models and engines differ in which one they follow."""
+    nested = (config.get(name) for name in ("text_config", "llm_config", "language_config", "thinker_config"))
+    return [config, *(section for inner in nested if inner for section in _sections(inner))]

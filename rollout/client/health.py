@@ -21,6 +21,8 @@ from rollout.threads import in_daemon_thread
 
 # Attempts at each replica before an outage may fail requests: one in place, and two restarts.
 MIN_ATTEMPTS = 3
+# Restarts in a row that may fail to bring a replica back. One that cannot load its model would never come back.
+MAX_RESTARTS = 5
 MIN_BACKOFF, MAX_BACKOFF = 0.01, 10.0
 CANARY_PROMPT = [0]
 
@@ -47,6 +49,8 @@ class HealthMonitor:
         self._limits = limits
         self._counters = counters
         self._attempts = dict.fromkeys(pool.replicas, 0)
+        self._restarts = dict.fromkeys(pool.replicas, 0)
+        self._abandoned: set[Replica] = set()
         self._tasks = [asyncio.create_task(self._monitor(replica)) for replica in pool.replicas]
 
     def is_restarting(self) -> bool:
@@ -65,7 +69,7 @@ class HealthMonitor:
         while True:
             await self._watch(replica)
             await self._recover(replica)
-            self._attempts[replica] = 0
+            self._attempts[replica] = self._restarts[replica] = 0
             self.recovery_errors.pop(replica, None)
 
     async def _watch(self, replica: Replica) -> None:
@@ -114,6 +118,9 @@ class HealthMonitor:
         # One that fell behind in an update may only be slow.
         endpoint, restart = replica.endpoint, not (replica.is_reachable or replica.state.unverified)
         while not replica.is_serving:
+            if restart and self._restarts[replica] >= MAX_RESTARTS:
+                await self._abandon(replica)
+                return
             try:
                 if restart and self._fleet.can_restart:
                     endpoint = await self._restart(replica) or endpoint
@@ -136,6 +143,19 @@ class HealthMonitor:
             backoff = backoff_seconds(self._limits, self._attempts[replica])
             await asyncio.sleep(min(max(backoff, MIN_BACKOFF), MAX_BACKOFF))
 
+    async def _abandon(self, replica: Replica) -> None:
+        """Stops working on a replica. Returns if an update admits it, as one that still runs gets those."""
+        self.recovery_errors[replica] = (
+            f"it was restarted {MAX_RESTARTS} times in vain, and will not be again: fix the cause, and resume the run. "
+            f"The last time: {self.recovery_errors[replica]}"
+        )
+        log.error("Engine %s is given up: %s", replica.endpoint.url, self.recovery_errors[replica])
+        self._abandoned.add(replica)
+        while not replica.is_serving:
+            self._give_up_if_hopeless()
+            await asyncio.sleep(min(max(backoff_seconds(self._limits, MAX_RESTARTS), MIN_BACKOFF), MAX_BACKOFF))
+        self._abandoned.remove(replica)
+
     async def _restart(self, replica: Replica) -> Endpoint | None:
         async with self._pool.recovery():
             if replica.is_serving:
@@ -143,6 +163,7 @@ class HealthMonitor:
             self._pool.set_status(replica, Status.RESTARTING)
         replica.interrupt()
         self._counters.restarts += 1
+        self._restarts[replica] += 1
         endpoint = await in_daemon_thread(lambda: self._fleet.restart(replica.index))
         self._pool.set_unverified(replica, False)
         return endpoint
@@ -177,5 +198,8 @@ class HealthMonitor:
     def _give_up_if_hopeless(self) -> None:
         pool = self._pool
         overdue = time.monotonic() - pool.last_removed_at >= self._limits.outage_timeout
-        if overdue and not (pool.serving or pool.in_maintenance) and min(self._attempts.values()) >= MIN_ATTEMPTS:
+        hopeless = len(self._abandoned) == len(pool.replicas) or (
+            overdue and min(self._attempts.values()) >= MIN_ATTEMPTS
+        )
+        if hopeless and not (pool.serving or pool.in_maintenance):
             pool.give_up(self.recovery_errors)

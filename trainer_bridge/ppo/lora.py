@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from torch import Tensor
 from rollout.errors import InputError, require
 from rollout.extras import require_package
 from rollout.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from rollout.transformers_models import linear_layer_names
+from rollout.transformers_models import body_names, linear_layer_names
+from trainer_bridge.ppo.policy import text_only_name
 from trainer_bridge.spec import TrainerSpec
 
 NAME = "default"
@@ -27,11 +29,15 @@ class Adapter:
         require_package("peft", "LoRA")
         import peft
 
+        is_composite = model.config.get_text_config() is not model.config
+        # A vision tower's layers have the same short names as the language model's.
+        self._outside = rf"(?!{re.escape(body_names(model)[-1])}\.).*" if is_composite else None
         config = peft.LoraConfig(
             r=spec.lora_rank,
             lora_alpha=spec.lora_alpha or 2 * (spec.lora_rank or 0),
             # Not peft's "all-linear", which also adapts experts, in a form that the embedded engine cannot serve.
             target_modules=list(spec.lora_targets) or linear_layer_names(model),
+            exclude_modules=self._outside,
             task_type="CAUSAL_LM",
         )
         # Every worker must start from the same adapter.
@@ -65,7 +71,12 @@ class Adapter:
             (saved["r"], saved["lora_alpha"]) == (config.r, config.lora_alpha),
             f"{folder} needs lora_rank={saved['r']} and lora_alpha={saved['lora_alpha']}",
         )
-        weights = load_file(folder / ADAPTER_WEIGHTS)
+        own_names = {text_only_name(name): name for name in self.weights()}
+        weights = {own_names.get(name, name): weight for name, weight in load_file(folder / ADAPTER_WEIGHTS).items()}
+        if self._outside:
+            # Older checkpoints also adapt the tower, where text gives no gradient.
+            towers = re.compile(rf"base_model\.model\.{self._outside}")
+            weights = {name: weight for name, weight in weights.items() if not towers.match(name)}
         require(weights.keys() == self.weights().keys(), f"{folder} needs lora_targets={saved['target_modules']}")
         return weights
 

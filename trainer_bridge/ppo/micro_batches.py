@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer_bridge.algorithms.balance import Routing
 from trainer_bridge.batch import Batch
 from trainer_bridge.ppo.packing import in_rounds, positions_spent, split_packed, split_padded
-from trainer_bridge.ppo.policy import Policy, Sample
+from trainer_bridge.ppo.policy import Policy, PolicyOutput, Sample
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
 
@@ -25,16 +26,18 @@ class MicroBatch:
         # Each token's row in the batch.
         self.rows = rows[index]
 
-    def run(self, policy: Policy) -> Tensor:
-        """Runs the forward pass, and returns logprobs and values, stacked."""
-        outputs: Tensor = policy(self._samples)
-        return outputs
+    def run(self, policy: Policy) -> PolicyOutput:
+        output: PolicyOutput = policy(self._samples)
+        if output.routing and self._samples is IDLE:
+            # An idle worker's tokens are no part of the batch.
+            return output._replace(routing=Routing(*(0 * sums for sums in output.routing)))
+        return output
 
     def gather(self, per_token: Tensor) -> Tensor:
         return per_token[self.rows, self._positions].to(self._device)
 
-    def scatter(self, results: Tensor, per_token: Tensor) -> None:
-        per_token[..., self.rows, self._positions] = results.detach().cpu()
+    def scatter(self, output: PolicyOutput, per_token: Tensor) -> None:
+        per_token[..., self.rows, self._positions] = output.per_token.detach().cpu()
 
 
 class Minibatch:

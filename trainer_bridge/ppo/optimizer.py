@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rollout.errors import RolloutError
-from trainer_bridge.ppo.policy import Policy
+from trainer_bridge.ppo.policy import Policy, text_only_name
 from trainer_bridge.ppo.worker_group import WorkerGroup, full_tensor, shard_like
 from trainer_bridge.spec import TrainerSpec
 
@@ -69,10 +69,11 @@ class Optimizer:
 
     def load_state(self, file: Path, device: torch.device) -> None:
         states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        weights = {text_only_name(name): weight for name, weight in self._weights.items()} | self._weights
         with safe_open(file, "pt") as saved:
             for full_key in saved.keys():  # noqa: SIM118 - it is no mapping
                 name, _, key = full_key.rpartition("/")
-                weight, value = self._weights[name], saved.get_tensor(full_key)
+                weight, value = weights[name], saved.get_tensor(full_key)
                 states[weight][key] = (shard_like(value, weight) if value.ndim else value.clone()).to(device)
         self.adam.state.clear()
         self.adam.state.update(states)

@@ -4,14 +4,11 @@ One mask over the whole sequence would cost its length squared. So the queries g
 keys that it needs.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from rollout.transformers_models import attention_kernels, require_plain_scores
+from rollout.transformers_models import AttentionRule, Window, attention_kernels
 from trainer_bridge.ppo.packing import Pack
 
 # Short rows share a block up to this many queries, which saves calls.
@@ -42,11 +39,11 @@ class PackedAttention:
                 self._is_one_row.append(new_tokens == len(path))
         self._key_counts = [len(block) for block in keys]
         self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        self._positions = torch.from_numpy(pack.positions).to(device)
+        self.positions = torch.from_numpy(pack.positions).to(device)[None]
         self._subtree_ends = torch.from_numpy(subtree_ends).to(device)
-        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor | None]] = {}
+        self._masks: dict[tuple[Window | None, torch.dtype], list[Tensor | None]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """Computes attention block by block. Each tensor is shaped [1, heads, tokens, head size]."""
         repeats = query.shape[1] // key.shape[1]
 
@@ -56,15 +53,12 @@ class PackedAttention:
             return tuple(gathered.split(self._key_counts, 2))
 
         queries = query.to(value.dtype).split(self._query_counts, 2)
-        outputs = [
-            scaled_dot_product_attention(block, keys, values, mask, is_causal=mask is None, scale=scale)
-            for block, keys, values, mask in zip(
-                queries, blocks(key), blocks(value), self._block_masks(window, value.dtype), strict=True
-            )
-        ]
+        masks = self._block_masks(rule.window, value.dtype)
+        with attention_kernels():
+            outputs = [rule.attend(*block) for block in zip(queries, blocks(key), blocks(value), masks, strict=True)]
         return torch.cat(outputs, 2)
 
-    def _block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
+    def _block_masks(self, window: Window | None, dtype: torch.dtype) -> list[Tensor | None]:
         """Each block's additive attention mask, or None for a plain causal one.
 
         All layers share them, whereas each layer would copy a boolean mask.
@@ -72,30 +66,15 @@ class PackedAttention:
         if (window, dtype) not in self._masks:
             blocks = zip(self._keys.split(self._key_counts), self._query_counts, self._is_one_row, strict=True)
             self._masks[window, dtype] = [
-                None if is_one_row and count <= (window or count) else self._mask(keys, keys[-count:], window, dtype)
+                None
+                if is_one_row and (not window or count <= window.size)
+                else self._mask(keys, keys[-count:], window, dtype)
                 for keys, count, is_one_row in blocks
             ]
         return self._masks[window, dtype]
 
-    def _mask(self, keys: Tensor, queries: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    def _mask(self, keys: Tensor, queries: Tensor, window: Window | None, dtype: torch.dtype) -> Tensor:
         visible = (keys <= queries[:, None]) & (queries[:, None] < self._subtree_ends[keys])
         if window:
-            visible &= self._positions[queries, None] - self._positions[keys] < window
+            visible &= window.reaches(self.positions[0, queries, None], self.positions[0, keys])
         return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-
-
-def packed_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    window: int | None,
-    *,
-    packed: PackedAttention,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """The attention function to pass to `register_attention`."""
-    require_plain_scores(options)
-    with attention_kernels():
-        return packed.attend(query, key, value, scaling, window).transpose(1, 2), None

@@ -12,13 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rollout.errors import InputError, require
-from rollout.transformers_models import has_plain_attention, read_causal_model, register_attention, steady_rope_length
+from rollout.errors import require
+from rollout.transformers_models import (
+    BACKEND_ATTENTION,
+    body_names,
+    has_plain_attention,
+    read_causal_model,
+    set_attention,
+    steady_rope_length,
+)
+from trainer_bridge.algorithms.balance import RouterBalance, Routing
 from trainer_bridge.ppo.logprobs import chunked_logprobs
-from trainer_bridge.ppo.packed_attention import PackedAttention, packed_attention
+from trainer_bridge.ppo.packed_attention import PackedAttention
 from trainer_bridge.ppo.packing import pack
-
-ATTENTION = "rollout_packed"
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +41,39 @@ class Sample(NamedTuple):
         return cls(token_ids, np.arange(len(token_ids)) > 0, temperature)
 
 
-def read_model(model: str | Path) -> Any:
+class PolicyOutput(NamedTuple):
+    """`per_token` stacks each sampled token's logprob, and the value of the state before it, in the samples' order."""
+
+    per_token: Tensor
+    # Only with a balance loss.
+    routing: Routing | None
+
+
+def read_model(model: str | Path, trust_remote_code: bool = False) -> Any:
     """Loads a model in float32, since updates of RL's size vanish when they are added to half-precision weights."""
-    return read_causal_model(model, dtype=torch.float32)
+    return read_causal_model(model, trust_remote_code, dtype=torch.float32)
+
+
+def text_only_name(name: str) -> str:
+    """A weight's name in older checkpoints of vision models, which hold only the language model."""
+    return name.replace(".language_model.", ".", 1)
 
 
 class Policy(nn.Module):
     """A causal language model with a value head. `packs` says whether rows are packed, which not every model allows."""
 
-    def __init__(self, model: Any, compute_dtype: torch.dtype, packing: bool, share_prefixes: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        compute_dtype: torch.dtype,
+        packing: bool,
+        share_prefixes: bool,
+        balance: RouterBalance | None = None,
+    ) -> None:
         super().__init__()
         self.model = model
+        self.balance = balance
+        self._body_name = body_names(model)[0]
         config = model.config.get_text_config()
         self.value_head = nn.Linear(model.get_output_embeddings().in_features, 1)
         nn.init.zeros_(self.value_head.weight)
@@ -79,17 +107,19 @@ class Policy(nn.Module):
             f"set engine.max_model_len to {self._rope_length}",
         )
 
-    def forward(self, samples: Mapping[int, Sample]) -> Tensor:
-        """Stacks each sampled token's logprob, and the value of the state before it, in the samples' order."""
+    def forward(self, samples: Mapping[int, Sample]) -> PolicyOutput:
         device, dtype = self.value_head.weight.device, self._compute_dtype
         inputs, paths = self._lay_out({row: sample.token_ids[:-1] for row, sample in samples.items()}, device)
+        if self.balance:
+            inputs["output_router_logits"] = True
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            states = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+            output = self.model.get_submodule(self._body_name)(**inputs, use_cache=False)
+        states = output.last_hidden_state.flatten(0, 1)
 
         def joined(parts: list[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.concatenate(parts)).to(device)
 
-        hidden = states.flatten(0, 1)[joined([paths[row][sample.mask[1:]] for row, sample in samples.items()])]
+        hidden = states[joined([paths[row][sample.mask[1:]] for row, sample in samples.items()])]
         temperatures = joined(
             [np.full(sample.mask.sum(), sample.temperature, np.float32) for sample in samples.values()]
         )
@@ -102,7 +132,17 @@ class Policy(nn.Module):
             bias=head.bias,
             softcap=self._softcap,
         )
-        return torch.stack([logprobs, self.value_head(hidden.float())[:, 0]])
+        routing = None
+        if self.balance:
+            require(
+                getattr(output, "router_logits", None),
+                f"the config asks for a balance loss, but {type(self.model).__name__} returns no router logits: "
+                "unset output_router_logits in its config.json",
+            )
+            # A shared prefix counts once for each of its rows, and padding not at all.
+            counts = joined(list(paths.values())).bincount(minlength=len(states))
+            routing = self.balance.routing(output.router_logits, counts.float())
+        return PolicyOutput(torch.stack([logprobs, self.value_head(hidden.float())[:, 0]]), routing)
 
     def _lay_out(
         self, rows: Mapping[int, np.ndarray], device: torch.device
@@ -110,9 +150,9 @@ class Policy(nn.Module):
         """Builds the model's inputs, and each row's indices in its flattened output."""
         if self.packs:
             packed = pack(rows, self._share_prefixes)
-            token_ids, positions = torch.from_numpy(np.stack([packed.token_ids, packed.positions])).to(device)
-            attention = PackedAttention(packed, device)
-            return {"input_ids": token_ids[None], "position_ids": positions[None], "packed": attention}, packed.paths
+            token_ids, attention = torch.from_numpy(packed.token_ids).to(device), PackedAttention(packed, device)
+            inputs = {"input_ids": token_ids[None], "position_ids": attention.positions, "attention_backend": attention}
+            return inputs, packed.paths
         # Padded on the right, where causal attention never looks, so no attention mask is needed.
         padded = nn.utils.rnn.pad_sequence([torch.from_numpy(ids) for ids in rows.values()], batch_first=True)
         paths = {row: index * padded.shape[1] + np.arange(len(ids)) for index, (row, ids) in enumerate(rows.items())}
@@ -130,17 +170,16 @@ class Policy(nn.Module):
         samples = dict(enumerate(map(Sample.all_sampled, rows.numpy())))
         name, native = type(self.model).__name__, self.model.config._attn_implementation
         if packing and has_plain_attention(self.model):
-            register_attention(ATTENTION, packed_attention)
-            self.model.set_attn_implementation(ATTENTION)
+            set_attention(self.model, BACKEND_ATTENTION)
             self.packs = True
-            # A model that keeps `packed` from its attention raises a TypeError.
-            with contextlib.suppress(InputError, TypeError):
-                if torch.allclose(self(samples)[0], expected, atol=1e-3):
+            # A model that keeps `attention_backend` from its attention raises a TypeError.
+            with contextlib.suppress(TypeError):
+                if torch.allclose(self(samples).per_token[0], expected, atol=1e-3):
                     return
-            self.model.set_attn_implementation(native)
+            set_attention(self.model, native)
             self.packs = False
         require(
-            torch.allclose(self(samples)[0], expected, atol=1e-3),
+            torch.allclose(self(samples).per_token[0], expected, atol=1e-3),
             f"{name} changes its logits in a way that this trainer does not know: train it with your own Trainer",
         )
         if packing:

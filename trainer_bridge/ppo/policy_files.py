@@ -8,9 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rollout.errors import require
+from rollout.errors import InputError, require
+from rollout.model import is_adapter
+from rollout.transformers_models import body_names
+from trainer_bridge.ppo.export import Exporter
 from trainer_bridge.ppo.lora import Adapter
-from trainer_bridge.ppo.policy import Policy, read_model
+from trainer_bridge.ppo.policy import Policy, read_model, text_only_name
 from trainer_bridge.ppo.worker_group import WorkerGroup, shard_like
 
 # In a folder of its own, because engines load every safetensors file that lies beside the model's.
@@ -20,9 +23,18 @@ VALUE_HEAD_FILE = "value_head/weights.safetensors"
 class PolicyFiles:
     """Saves and loads the policy. With an adapter, the folder holds only that, and names its base model."""
 
-    def __init__(self, policy: Policy, adapter: Adapter | None, tokenizer: Any, worker_group: WorkerGroup) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        writer: Adapter | Exporter,
+        tokenizer: Any,
+        worker_group: WorkerGroup,
+        trust_remote_code: bool,
+    ) -> None:
         self._policy = policy
-        self._adapter = adapter
+        self._writer = writer
+        self._adapter = writer if isinstance(writer, Adapter) else None
+        self._trust_remote_code = trust_remote_code
         self._tokenizer = tokenizer
         self._worker_group = worker_group
 
@@ -30,19 +42,29 @@ class PolicyFiles:
         weights, value_head = self._worker_group.gather(self._weights()), self._worker_group.gather(self._value_head())
         if weights is None or value_head is None:
             return
-        if self._adapter:
-            self._adapter.write(weights, folder)
-        else:
-            self._policy.model.save_pretrained(folder, state_dict=weights)
+        self._writer.write(weights, folder)
         self._tokenizer.save_pretrained(folder)
         (folder / VALUE_HEAD_FILE).parent.mkdir(exist_ok=True)
         save_file(value_head, folder / VALUE_HEAD_FILE)
 
     def load(self, folder: Path) -> None:
-        saved = self._adapter.read(folder) if self._adapter else read_model(folder).state_dict()
-        _assign(self._weights(), saved, folder)
+        if self._adapter:
+            _assign(self._weights(), self._adapter.read(folder), folder)
+        else:
+            self._load_model(folder)
         if (folder / VALUE_HEAD_FILE).exists():
             _assign(self._value_head(), load_file(folder / VALUE_HEAD_FILE), folder)
+
+    def _load_model(self, folder: Path) -> None:
+        if is_adapter(folder):
+            raise InputError(f"{folder} holds another model, a LoRA adapter: set lora_rank to train it")
+        model, weights = read_model(folder, self._trust_remote_code), self._weights()
+        saved, own_config = model.state_dict(), self._policy.model.config
+        if model.config.model_type == own_config.get_text_config().model_type != own_config.model_type:
+            # What it lacks belongs to the vision tower, which is never trained.
+            language_model = (f"{body_names(self._policy.model)[-1]}.", "lm_head.")
+            weights = {text_only_name(name): own for name, own in weights.items() if name.startswith(language_model)}
+        _assign(weights, saved, folder)
 
     def _weights(self) -> dict[str, Tensor]:
         if self._adapter:

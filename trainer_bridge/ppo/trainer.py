@@ -16,12 +16,15 @@ from torch import Tensor
 from rollout.errors import require
 from rollout.model import load_tokenizer
 from rollout.sampling import derive_seed
+from rollout.transformers_models import read_config, remove_towers
+from trainer_bridge.algorithms.balance import balance_for
 from trainer_bridge.algorithms.objective import Advantage, Objective, PolicyLoss, Targets
 from trainer_bridge.batch import Batch
+from trainer_bridge.ppo.export import Exporter
 from trainer_bridge.ppo.lora import Adapter
 from trainer_bridge.ppo.micro_batches import MicroBatch, Minibatch
 from trainer_bridge.ppo.optimizer import Optimizer
-from trainer_bridge.ppo.policy import Policy, Sample, read_model
+from trainer_bridge.ppo.policy import Policy, PolicyOutput, Sample, read_model
 from trainer_bridge.ppo.policy_files import VALUE_HEAD_FILE, PolicyFiles
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
@@ -42,6 +45,12 @@ class PPOTrainer:
     ) -> None:
         transformers.logging.disable_progress_bar()
         self.spec = spec
+        config = read_config(spec.model, spec.trust_remote_code)
+        require(
+            spec.lora_rank or not getattr(config, "quantization_config", None),
+            f"{spec.model} is quantized, so trained weights would not fit the engines that started on it: "
+            "start from a copy in bfloat16",
+        )
         on_gpu = torch.cuda.is_available() and spec.gpus != 0
         self._worker_group = WorkerGroup(spec.workers, torch.device("cuda" if on_gpu else "cpu"))
         dtype = getattr(torch, spec.dtype if spec.dtype != "auto" else "bfloat16" if on_gpu else "float32")
@@ -50,18 +59,22 @@ class PPOTrainer:
         self._reference = None
         # First, and offloaded at once: beside engines that are awake, there is room for only one model.
         if self._tracks_kl and not spec.lora_rank:
-            self._reference = Policy(read_model(spec.model), dtype, spec.packing, spec.share_prefixes)
+            remove_towers(model := read_model(spec.model, spec.trust_remote_code))
+            self._reference = Policy(model, dtype, spec.packing, spec.share_prefixes)
             self._worker_group.place(self._reference.requires_grad_(False), self._reference.layers, dtype)
             if spec.offload:
                 self._reference.to(self._idle_device)
-        self.policy = Policy(read_model(spec.model), dtype, spec.packing, spec.share_prefixes)
-        self._adapter = Adapter(self.policy.model, spec) if spec.lora_rank else None
+        towers = remove_towers(model := read_model(spec.model, spec.trust_remote_code))
+        self.policy = Policy(model, dtype, spec.packing, spec.share_prefixes, balance_for(config))
+        self._adapter = Adapter(model, spec) if spec.lora_rank else None
+        writer = self._adapter or Exporter(spec.model, model, towers)
         if spec.gradient_checkpointing:
             self.policy.checkpoint_layers()
         self._worker_group.place(self.policy, self.policy.layers, dtype)
         self._objective = Objective(spec, advantage, policy_loss)
         self._optimizer = Optimizer(self.policy, spec, self._worker_group)
-        self._files = PolicyFiles(self.policy, self._adapter, load_tokenizer(spec.model), self._worker_group)
+        tokenizer = load_tokenizer(spec.model)
+        self._files = PolicyFiles(self.policy, writer, tokenizer, self._worker_group, spec.trust_remote_code)
         self._steps = 0
         self._offload()
 
@@ -73,6 +86,7 @@ class PPOTrainer:
         others = self._minibatch(batch, sorted(set(range(len(batch))) - set(first.rows))).micro_batches
         with self._loaded():
             reference = self._reference_logprobs(batch, [*first.micro_batches, *others]) if self._tracks_kl else None
+            choices = self._expert_choices(first)
             # The first minibatch sees the old weights anyway, so its forward passes also give its old logprobs.
             if self._objective.needs_values:
                 # But GAE needs every value before the first gradient, and only one microbatch's graph is kept.
@@ -80,13 +94,13 @@ class PPOTrainer:
                 first.micro_batches[0].scatter(first_outputs := first.micro_batches[0].run(self.policy), old)
                 self._worker_group.all_reduce(old)
                 targets = self._objective.targets(batch, old, reference)
-                results = [self._update(first, targets, first_outputs=first_outputs)]
+                results = [self._update(first, targets, choices, first_outputs=first_outputs)]
             else:
                 old = self._evaluate(self.policy, batch, others)
                 targets = self._objective.targets(batch, old, reference)
-                results = [self._update(first, targets, record_in=old)]
+                results = [self._update(first, targets, choices, record_in=old)]
                 self._worker_group.all_reduce(old)
-            results += [self._update(minibatch, targets) for minibatch in later]
+            results += [self._update(minibatch, targets, self._expert_choices(minibatch)) for minibatch in later]
         self._steps += 1
         return StepResult(
             old[0].clone(), {name: float(np.mean([result[name] for result in results])) for name in results[0]}
@@ -95,7 +109,7 @@ class PPOTrainer:
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
         sample = Sample.all_sampled(np.array(token_ids, np.int64), temperature)
-        return list(self.policy({0: sample})[0].tolist())
+        return list(self.policy({0: sample}).per_token[0].tolist())
 
     def save_weights(self, folder: Path) -> None:
         self._files.save(Path(folder))
@@ -154,11 +168,25 @@ class PPOTrainer:
         self._worker_group.all_reduce(logprobs)
         return logprobs
 
+    @torch.no_grad()
+    def _expert_choices(self, minibatch: Minibatch) -> Tensor | None:
+        """How often the whole minibatch chooses each expert, if there is a balance loss.
+
+        It takes a pass of its own. Each microbatch's own choices would make the loss depend on how rows are split.
+        """
+        if not self.policy.balance:
+            return None
+        routings = (micro_batch.run(self.policy).routing for micro_batch in minibatch.micro_batches)
+        choices = torch.stack([routing.choices for routing in routings if routing]).sum(0)
+        self._worker_group.all_reduce(choices)
+        return choices
+
     def _update(
         self,
         minibatch: Minibatch,
         targets: Targets,
-        first_outputs: Tensor | None = None,
+        expert_choices: Tensor | None,
+        first_outputs: PolicyOutput | None = None,
         record_in: Tensor | None = None,
     ) -> dict[str, float]:
         """Takes one optimizer step on the minibatch's mean loss, however its rows are split up."""
@@ -170,12 +198,18 @@ class PPOTrainer:
                 if record_in is not None:
                     micro_batch.scatter(outputs, record_in)
                 terms = (
-                    self._objective.terms(outputs, targets, micro_batch)
+                    self._objective.terms(outputs.per_token, targets, micro_batch)
                     if len(micro_batch.rows)
-                    else {"loss": outputs[0]}
+                    else {"loss": outputs.per_token[0]}
                 )
                 weights = micro_batch.gather(token_weights)
-                self._worker_group.backward((terms["loss"] * weights).sum())
+                loss = (terms["loss"] * weights).sum()
+                if (balance := self.policy.balance) and outputs.routing and expert_choices is not None:
+                    imbalance = balance.loss(outputs.routing.probabilities, expert_choices)
+                    loss = loss + balance.coef * imbalance
+                    means["balance_loss"] += float(imbalance.detach())
+                    means["loss"] += balance.coef * float(imbalance.detach())
+                self._worker_group.backward(loss)
                 for name, term in terms.items():
                     means[name] += float((term.detach() * weights).sum())
             return (

@@ -13,6 +13,7 @@ from engine_launcher.embedded.runner import Runner
 from engine_launcher.embedded.sampler import sample
 from engine_launcher.embedded.scheduler import Scheduler
 from rollout import RolloutError, Sampling
+from tests.support.families import FAMILIES, FamilyReference, build_family
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -43,9 +44,7 @@ def finish(scheduler):
 @pytest.mark.parametrize(
     "architecture",
     [
-        {"model_type": "llama"},
-        {"model_type": "qwen2", "tie_word_embeddings": False},
-        {"model_type": "qwen3"},
+        *({"model_type": family} for family in FAMILIES),
         {"model_type": "mistral", "sliding_window": 9},
         {"model_type": "phimoe", "sliding_window": 9, "num_local_experts": 2},
         {"model_type": "gpt2"},
@@ -54,7 +53,7 @@ def finish(scheduler):
 )
 def test_a_request_does_not_depend_on_its_batch(tmp_path, architecture, monkeypatch):
     monkeypatch.setattr(runner_module, "PROMPT_CHUNK_TOKENS", 32)
-    model = build_model(tmp_path, **architecture)
+    model = (build_family if architecture["model_type"] in FAMILIES else build_model)(tmp_path, **architecture)
     rng = random.Random(0)
     stem = rng.choices(range(VOCAB_SIZE), k=120)
     prompts = [stem[: rng.randint(1, 120)] + rng.choices(range(VOCAB_SIZE), k=rng.choice([0, 0, 3])) for _ in range(10)]
@@ -75,7 +74,7 @@ def test_a_request_does_not_depend_on_its_batch(tmp_path, architecture, monkeypa
             scheduler.abort([bystander])
     finish(scheduler)
 
-    reference = Reference(model)
+    reference = FamilyReference(model)
     for index, (prompt, sampling) in enumerate(requests):
         scheduler.reset_prefix_cache()
         alone = submit(scheduler, prompt, **sampling)
@@ -102,6 +101,15 @@ def test_a_shared_prompt_or_prefix_is_computed_once(tiny_model):
         submit(scheduler, prompt, max_tokens=2)
     finish(scheduler)
     assert scheduler.runner.computed_prompt_tokens == 45
+
+
+def test_a_recurrent_state_is_reused_only_after_its_whole_prompt(tmp_path):
+    runner = new_scheduler(model := build_family(tmp_path, "qwen3_5")).runner
+    reference, first = FamilyReference(model), list(range(10, 50))
+    for prompt, computed in [(first, 40), ([*first, 5], 1), ([*first, 6, 7], 2), (first, 0), (first[:30], 30)]:
+        before, logits = runner.computed_prompt_tokens, runner.prefill(prompt).next_logits
+        assert runner.computed_prompt_tokens - before == computed
+        np.testing.assert_allclose(logits.log_softmax(-1).cpu(), reference.distributions(prompt)[-1], atol=1e-4)
 
 
 def test_the_token_budget_bounds_the_batch(tiny_model):
@@ -155,7 +163,7 @@ def test_weights_of_another_shape_or_with_gaps_are_refused(tiny_model, tmp_path)
 
 def test_attention_that_it_cannot_compute_is_refused_at_the_start(tmp_path):
     with pytest.raises(RolloutError, match="use vLLM"):
-        new_scheduler(build_model(tmp_path, model_type="gemma2"))
+        new_scheduler(build_model(tmp_path, model_type="lfm2", layer_types=["conv", "full_attention"]))
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_that_comparison_catches_a_loss_that_is_averaged_in_each_pass(tiny_model
         ({"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, True),
         ({"model_type": "llama", "sliding_window": 7}, True),
         ({"model_type": "phimoe", "sliding_window": 7, "num_local_experts": 2}, True),
-        ({"model_type": "gemma2"}, False),
+        ({"model_type": "gemma2"}, True),
         ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, False),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
