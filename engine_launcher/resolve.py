@@ -23,6 +23,11 @@ def resolve(spec: EngineSpec, total_gpus: float, cores: int) -> EngineSpec:
     check_environment(msgspec.structs.replace(spec, kind=kind))
     require(gpus <= 1 or KINDS[kind].tensor_parallel, f"the {kind} engine runs on one GPU: use more replicas")
     model = os.fspath(spec.model)
+    only_dtype = None if gpus else KINDS[kind].cpu_dtype(model)
+    require(
+        not only_dtype or spec.dtype in ("auto", only_dtype),
+        f"on a CPU, {kind} runs {model} only in {only_dtype}: unset dtype, or use the embedded engine",
+    )
     return msgspec.structs.replace(
         spec,
         model=str(Path(model).resolve()) if Path(model).is_dir() else model,
@@ -30,7 +35,7 @@ def resolve(spec: EngineSpec, total_gpus: float, cores: int) -> EngineSpec:
         gpus=gpus,
         python=python,
         threads=spec.threads or max(1, cores // spec.replicas),
-        dtype=spec.dtype if spec.dtype != "auto" else "bfloat16" if gpus else "float32",
+        dtype=spec.dtype if spec.dtype != "auto" else only_dtype or ("bfloat16" if gpus else "float32"),
     )
 
 

@@ -55,3 +55,5 @@ class Kind(NamedTuple):
     needs_untied_weights: bool = False
     # Whether its weight routes work only with a key of their own.
     needs_admin_key: bool = False
+    # The only precision in which it runs a model on a CPU, or None if any will do.
+    cpu_dtype: Callable[[str], str | None] = lambda model: None

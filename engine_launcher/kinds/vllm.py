@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
 from rollout.model import read_model_config
@@ -79,7 +80,7 @@ def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
     text = config.get("text_config") or config
     # On a CPU, vLLM dies when it splits the prompt of a seeded request over two steps.
     arguments = ["--enforce-eager", "--no-enable-chunked-prefill"]
-    if text.get("linear_num_value_heads"):
+    if _has_linear_attention(config):
         # It can cache a recurrent state only by splitting prompts.
         arguments.append("--no-enable-prefix-caching")
     if any(text.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
@@ -94,6 +95,14 @@ def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
     return arguments
 
 
+def _has_linear_attention(config: dict[str, Any]) -> bool:
+    return "linear_num_value_heads" in (config.get("text_config") or config)
+
+
+def _cpu_dtype(model: str) -> str | None:
+    return "bfloat16" if _has_linear_attention(read_model_config(model)) else None
+
+
 def _plugin_names(replica: ReplicaConfig) -> str:
     """The value of VLLM_PLUGINS. It is an allowlist for all plugins, so it also names those that load without it."""
     if "VLLM_PLUGINS" in replica.environment:
@@ -104,4 +113,4 @@ def _plugin_names(replica: ReplicaConfig) -> str:
     return ",".join(filter(None, dict.fromkeys([*names, PLUGIN_NAME])))
 
 
-KIND = Kind("vllm", command, needs_untied_weights=True)
+KIND = Kind("vllm", command, needs_untied_weights=True, cpu_dtype=_cpu_dtype)

@@ -81,8 +81,9 @@ async def test_a_checked_update_on_the_embedded_engine(tmp_path, family, setting
 async def test_checked_updates_on_vllm(tmp_path, family):
     model, dtype = build_family(tmp_path / "model", family), TABLE[family]["vLLM"]
     trainer = PPOTrainer(unclipped(model, learning_rate=0.01))
-    spec = EngineSpec(model=model, gpus=0, threads=1, dtype=dtype, **engine_settings("vllm"))
+    spec = EngineSpec(model=model, gpus=0, threads=1, **engine_settings("vllm"))
     with launch(spec, log_dir=tmp_path) as engines:
+        assert engines.spec.dtype == dtype
         async with Client(engines) as client:
             # Twice, because a reload starts from what the last one left.
             for version in (1, 2):

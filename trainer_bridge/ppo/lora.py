@@ -22,6 +22,16 @@ from trainer_bridge.spec import TrainerSpec
 NAME = "default"
 
 
+def _default_targets(model: Any) -> list[str]:
+    """The linear layers. Not peft's "all-linear", which also adapts experts, in a form that engines cannot serve."""
+    names = linear_layer_names(model)
+    if not any(name.rpartition(".")[2] in names for name, _ in model.named_parameters()):
+        return names
+    # peft takes a bare down_proj to mean the routed experts' weight of that name too, so each gets its parent's name.
+    paths = (name.split(".") for name, _ in model.named_modules())
+    return sorted({".".join(path[-2:]) for path in paths if path[-1] in names})
+
+
 class Adapter:
     """Adds an adapter to `model`, and freezes the rest of it."""
 
@@ -35,8 +45,7 @@ class Adapter:
         config = peft.LoraConfig(
             r=spec.lora_rank,
             lora_alpha=spec.lora_alpha or 2 * (spec.lora_rank or 0),
-            # Not peft's "all-linear", which also adapts experts, in a form that the embedded engine cannot serve.
-            target_modules=list(spec.lora_targets) or linear_layer_names(model),
+            target_modules=list(spec.lora_targets) or _default_targets(model),
             exclude_modules=self._outside,
             task_type="CAUSAL_LM",
         )

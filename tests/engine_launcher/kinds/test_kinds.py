@@ -1,7 +1,10 @@
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 from engine_launcher import EngineSpec
 from engine_launcher.conformance.models import Reference, build_model
@@ -10,6 +13,7 @@ from engine_launcher.kinds.base import ReplicaConfig
 from engine_launcher.resolve import resolve
 from engine_launcher.weights.untie import tied_names, write_untied
 from rollout import RolloutError
+from tests.support.families import FamilyReference, build_family
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,22 @@ def test_vllm_gets_its_share_of_gpus_its_own_seed_and_the_users_flags_last(gpus,
     assert flags in line and "--seed 7" in line and line.endswith("--max-num-seqs 7") and "secret" not in line
 
 
+@pytest.mark.parametrize("kind", ["embedded", "vllm", "sglang"])
+@pytest.mark.parametrize("trusts", [False, True])
+def test_an_engine_trusts_a_models_code_only_on_request(kind, trusts):
+    spec = EngineSpec(model="m", kind=kind, gpus=1, trust_remote_code=trusts)
+    assert ("--trust-remote-code" in command_for(ReplicaConfig(spec, 0, "m", None, None, {}), 1234).arguments) == trusts
+
+
+def test_vllm_on_a_cpu_gets_linear_attention_only_in_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine_launcher.resolve._has_package", lambda python, package: True)
+    model = build_family(tmp_path, "qwen3_5")
+    dtypes = [resolve(EngineSpec(model=model, kind=kind), 0, 2).dtype for kind in ("vllm", "embedded")]
+    assert dtypes == ["bfloat16", "float32"]
+    with pytest.raises(RolloutError, match="only in bfloat16: unset dtype"):
+        resolve(EngineSpec(model=model, kind="vllm", dtype="float32"), 0, 2)
+
+
 def test_sglang_gets_its_keys_outside_the_command_line():
     command = command_for(ReplicaConfig(EngineSpec(model="m", kind="sglang", gpus=2), 0, "m", None, "secret", {}), 1234)
     assert "--tp-size 2" in " ".join(command.arguments) and "secret" not in " ".join(command.arguments)
@@ -46,12 +66,12 @@ def test_sglang_gets_its_keys_outside_the_command_line():
 @pytest.mark.parametrize(
     ("allowed", "expected"), [({}, "mine,rollout"), ({"VLLM_PLUGINS": "routes"}, "routes,rollout")]
 )
-def test_our_plugin_is_added_to_those_that_vllm_would_have_loaded(tmp_path, allowed, expected):
+def test_our_plugin_is_added_to_those_that_vllm_would_have_loaded(tiny_model, tmp_path, allowed, expected):
     (tmp_path / "mine-1.dist-info").mkdir()
     points = "[vllm.general_plugins]\nmine = mine:register\n[vllm.endpoint_plugins]\nroutes = mine:Routes\n"
     (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text(points)
     replica = ReplicaConfig(
-        EngineSpec(model="m", kind="vllm"), 0, "m", None, None, {"PYTHONPATH": str(tmp_path), **allowed}
+        EngineSpec(model="m", kind="vllm"), 0, tiny_model, None, None, {"PYTHONPATH": str(tmp_path), **allowed}
     )
     environment = command_for(replica, 1234).environment
     assert environment["VLLM_PLUGINS"] == expected and environment["PYTHONPATH"].startswith(f"{tmp_path}:")
@@ -84,3 +104,26 @@ def test_an_untied_copy_is_the_same_model_with_its_own_head(reference, tmp_path,
     assert untied.model.lm_head.weight is not untied.model.get_input_embeddings().weight
     np.testing.assert_array_equal(untied([5, 6, 7]), reference([5, 6, 7]))
     assert tied_names(build_model(tmp_path / "own", tie_word_embeddings=False)) == {}
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize(
+    ("family", "heads"),
+    [
+        ("gemma3", ("lm_head.weight", "language_model.lm_head.weight")),
+        ("mistral3", ("lm_head.weight", "language_model.lm_head.weight")),
+        ("qwen3_5", ("lm_head.weight",) * 2),
+        ("llama4", ("language_model.lm_head.weight",) * 2),
+    ],
+)
+def test_a_model_with_a_nested_config_is_untied_under_either_naming(tmp_path, family, heads, original_names):
+    source, target = tmp_path / "source", tmp_path / "target"
+    tied = FamilyReference(build_family(tmp_path / "model", family, tie_word_embeddings=True))
+    tied.model.save_pretrained(source, save_original_format=original_names)
+    target.mkdir()
+    write_untied(source, target, tied_names(str(source)))
+    config, untied = json.loads((target / "config.json").read_text()), FamilyReference(target)
+    assert config["tie_word_embeddings"] is config["text_config"]["tie_word_embeddings"] is False
+    assert safe_open(Path(target, "untied-head.safetensors"), "pt").keys() == [heads[original_names]]
+    assert untied.model.get_output_embeddings().weight is not untied.model.get_input_embeddings().weight
+    np.testing.assert_array_equal(untied([5, 6, 7]), tied([5, 6, 7]))

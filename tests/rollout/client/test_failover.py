@@ -8,6 +8,7 @@ import pytest
 
 from rollout import Client, Limits, RolloutError, Sampling, collect
 from rollout.client.core import core_of
+from rollout.client.health import MAX_RESTARTS
 from tests.support.fake_engine import until
 from tests.support.simulated_engines import SimulatedCluster, distributions, logits_of, logprobs_of
 from tests.support.simulated_run import SimulatedFleet, check_for, write_weights
@@ -122,6 +123,41 @@ async def test_a_restarted_engine_that_ignores_the_weights_is_not_readmitted(clu
         while len(cluster.retired) < 2 or core_of(client).pool.replicas[0].state.fault:
             assert_right(await client.generate(PROMPT, Sampling(max_tokens=5)), 5)
     assert cluster.retired[1].struck == ["update_ignored"]
+
+
+@pytest.mark.parametrize("cluster", [{"count": 1}, {"count": 2}], indirect=True)
+@pytest.mark.parametrize("fault", ["never starts", "never takes the weights"])
+async def test_an_engine_that_can_never_load_its_model_is_given_up(cluster, tmp_path, caplog, fault):
+    restart = cluster.restart
+
+    async def restart_in_vain(index):
+        await restart(index)
+        if fault == "never starts":
+            await cluster.engines[index].kill()
+        cluster.engines[index].update_faults += ["update_ignored"] * 9
+
+    cluster.restart = restart_in_vain
+    async with connect(cluster, limits={**QUICK, "outage_timeout": 10**6}) as client:
+        await update(client, tmp_path, 1)
+        await cluster.engines[0].kill()
+        if len(cluster.engines) == 1:
+            with pytest.raises(RolloutError, match=f"no engine is healthy.*restarted {MAX_RESTARTS} times in vain"):
+                await client.generate(PROMPT, Sampling(max_tokens=5))
+        else:
+            assert_right(await client.generate(PROMPT, Sampling(max_tokens=5)), 5)
+            await until(lambda: "is given up" in caplog.text)
+            assert_right(await client.generate(PROMPT, Sampling(max_tokens=5)), 5)
+        await asyncio.sleep(0.3)
+    assert client.counters.restarts == len(cluster.retired) == MAX_RESTARTS
+
+
+@pytest.mark.parametrize("cluster", [{"count": 1}], indirect=True)
+async def test_restarts_that_succeed_are_not_limited(cluster):
+    async with connect(cluster) as client:
+        for _ in range(MAX_RESTARTS + 1):
+            await cluster.engines[0].kill()
+            assert_right(await client.generate(PROMPT, Sampling(max_tokens=5)), 5)
+    assert client.counters.restarts == MAX_RESTARTS + 1
 
 
 async def test_an_engine_that_hangs_in_an_update_is_left_behind_and_brought_back(cluster, tmp_path, monkeypatch):

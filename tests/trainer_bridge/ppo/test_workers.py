@@ -5,11 +5,13 @@ import signal
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from engine_launcher import ray_cluster
 from engine_launcher.conformance.models import Reference
 from rollout import RolloutError
+from tests.support.families import FamilyReference, build_family
 from tests.support.gradients import (
     adam_means,
     directions_of,
@@ -67,6 +69,21 @@ def test_two_workers_learn_as_one_does_and_each_goes_on_from_the_others_checkpoi
                 trainer.step(batch)
             assert relative_error(adam_means(two), adam_means(one)) < 1e-4
             assert two.logprobs(PROBE) == pytest.approx(one.logprobs(PROBE), abs=1e-3)
+
+
+def test_two_workers_balance_experts_as_one_does_and_export_the_tower(tmp_path):
+    model = build_family(tmp_path / "model", "qwen3_5_moe", output_router_logits=True, router_aux_loss_coef=0.5)
+    one = PPOTrainer(unclipped(model, micro_batch_tokens=10**6))
+    with RayTrainer(unclipped(model, workers=2, micro_batch_tokens=300, gradient_checkpointing=True)) as two:
+        # The second batch has one row, so one worker has nothing to do.
+        for batch in (uneven_batch(groups=2), collate([[episode(row([5], [6, 7]))]])):
+            alone, shared = (trainer.step(batch).metrics for trainer in (one, two))
+            assert shared["balance_loss"] == pytest.approx(alone["balance_loss"], rel=1e-4)
+            assert relative_error(adam_means(two), adam_means(one)) < 1e-3
+        two.save_weights(export := tmp_path / "export")
+        assert two.logprobs(PROBE) == pytest.approx(FamilyReference(export)(PROBE), abs=1e-4)
+    assert load_file(export / "model.safetensors").keys() == load_file(tmp_path / "model" / "model.safetensors").keys()
+    assert (export / "config.json").read_text() == (tmp_path / "model" / "config.json").read_text().strip()
 
 
 def test_that_comparison_catches_a_loss_that_each_worker_averages_by_itself(tiny_model):
