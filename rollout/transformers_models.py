@@ -71,13 +71,20 @@ def _auto_class(model: str | Path, config: Any, trust_remote_code: bool) -> Any:
 
 def read_causal_model(model: str | Path, trust_remote_code: bool = False, **options: Any) -> Any:
     """Loads a model in eval mode: with dropout, logprobs would differ from one pass to the next."""
+    from transformers import AutoModelForCausalLM
+
     config = read_config(model, trust_remote_code)
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         # Older releases of transformers choose SDPA, which leaves the cap out.
         options["attn_implementation"] = "eager"
-    loaded, report = _auto_class(model, config, trust_remote_code).from_pretrained(
-        model, output_loading_info=True, trust_remote_code=trust_remote_code, **options
-    )
+    options |= {"output_loading_info": True, "trust_remote_code": trust_remote_code}
+    loaded, report = _auto_class(model, config, trust_remote_code).from_pretrained(model, **options)
+    if report["missing_keys"] and AutoModelForCausalLM._model_mapping.get(type(config), type(loaded)) is not type(
+        loaded
+    ):
+        # Some fine-tunes keep a vision model's config, and only its language model's weights.
+        del loaded
+        loaded, report = AutoModelForCausalLM.from_pretrained(model, **options)
     # transformers would fill them with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{model} lacks {len(missing)} of the model's weights, such as {missing[0]}")

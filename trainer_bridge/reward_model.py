@@ -36,13 +36,15 @@ class RewardModel:
         trust_remote_code: bool = False,
     ) -> None:
         require(batch_size >= 1, f"batch_size must be at least 1, not {batch_size}")
-        config = read_config(model, trust_remote_code)
-        require_auto_class(model, config, AutoModelForSequenceClassification, trust_remote_code)
+        auto, dtype = AutoModelForSequenceClassification, torch.float32 if device == "cpu" else torch.bfloat16
+        try:
+            loaded, report = auto.from_pretrained(
+                model, dtype=dtype, output_loading_info=True, trust_remote_code=trust_remote_code
+            )
+        except (OSError, ValueError) as error:
+            require_auto_class(model, read_config(model, trust_remote_code), auto, trust_remote_code)
+            raise InputError(f"cannot load the reward model {model}: {error}") from error
         self._tokenizer = load_tokenizer(model)
-        dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        loaded, report = AutoModelForSequenceClassification.from_pretrained(
-            model, dtype=dtype, output_loading_info=True, trust_remote_code=trust_remote_code
-        )
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{model} is not a reward model or a classifier: it lacks {missing[0]}")
         self._model = loaded.to(device).eval()

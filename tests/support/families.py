@@ -31,8 +31,9 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 32}
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 ROUTED |= {"n_group": 1, "topk_group": 1, "n_shared_experts": 1}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+# vLLM's kernels take no smaller heads.
+HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 LLAMA_4 = {"num_local_experts": 2, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0], "attention_chunk_size": 32}
 LLAMA_4 |= {"floor_scale": 8, "attn_scale": 0.5}
 # The only sizes that vLLM's kernels take.
@@ -83,7 +84,7 @@ FAMILIES = {
     ),
     "glm4": Family({}),
     "glm4_moe": Family(ROUTED),
-    "deepseek_v3": Family(ROUTED | LATENT),
+    "deepseek_v3": Family(ROUTED | LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}),
     "gpt_oss": Family(SLIDING | YARN | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64}),
 }
 

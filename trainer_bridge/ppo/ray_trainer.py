@@ -16,6 +16,7 @@ import torch
 from rollout.errors import LaunchError, RolloutError, require
 from rollout.fleet import LOOPBACK_COLLECTIVES
 from rollout.model import read_model_config
+from rollout.transformers_models import require_trust
 from trainer_bridge.algorithms.objective import Advantage, PolicyLoss
 from trainer_bridge.batch import Batch
 from trainer_bridge.ppo.trainer import PPOTrainer
@@ -93,7 +94,7 @@ class RayTrainer:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         require(ray.is_initialized(), "RayTrainer needs Ray: open it inside launch() or ray_cluster()")
-        read_model_config(self._spec.model)
+        require_trust(self._spec.model, read_model_config(self._spec.model), self._spec.trust_remote_code)
         node_id = ray.get_runtime_context().get_node_id()
         total = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
         spec = _resolve(self._spec, total, bool(self._borrowed))

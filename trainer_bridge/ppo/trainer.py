@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rollout.errors import require
-from rollout.model import load_tokenizer
+from rollout.model import load_tokenizer, read_model_config
 from rollout.sampling import derive_seed
-from rollout.transformers_models import read_config, remove_towers
+from rollout.transformers_models import remove_towers
 from trainer_bridge.algorithms.balance import balance_for
 from trainer_bridge.algorithms.objective import Advantage, Objective, PolicyLoss, Targets
 from trainer_bridge.batch import Batch
@@ -45,9 +45,8 @@ class PPOTrainer:
     ) -> None:
         transformers.logging.disable_progress_bar()
         self.spec = spec
-        config = read_config(spec.model, spec.trust_remote_code)
         require(
-            spec.lora_rank or not getattr(config, "quantization_config", None),
+            spec.lora_rank or not read_model_config(spec.model).get("quantization_config"),
             f"{spec.model} is quantized, so trained weights would not fit the engines that started on it: "
             "start from a copy in bfloat16",
         )
@@ -65,7 +64,7 @@ class PPOTrainer:
             if spec.offload:
                 self._reference.to(self._idle_device)
         towers = remove_towers(model := read_model(spec.model, spec.trust_remote_code))
-        self.policy = Policy(model, dtype, spec.packing, spec.share_prefixes, balance_for(config))
+        self.policy = Policy(model, dtype, spec.packing, spec.share_prefixes, balance_for(model.config))
         self._adapter = Adapter(model, spec) if spec.lora_rank else None
         writer = self._adapter or Exporter(spec.model, model, towers)
         if spec.gradient_checkpointing:

@@ -89,6 +89,17 @@ def test_an_export_keeps_what_transformers_does_not_load(tmp_path):
     assert (export / "preprocessor_config.json").read_text() == '{"patch_size": 16}'
 
 
+def test_a_vision_model_that_was_saved_without_its_tower_trains_and_stays_so(tmp_path):
+    model = build_family(tmp_path / "model", "qwen3_5")
+    expected = FamilyReference(model)(PROBE)
+    stored = {name: own.clone() for name, own in tensors_of(model).items() if "visual" not in name}
+    save_file(stored, Path(model, "model.safetensors"), {"format": "pt"})
+    trainer = PPOTrainer(unclipped(model))
+    np.testing.assert_allclose(trainer.logprobs(PROBE), expected, atol=2e-4)
+    trainer.save_weights(export := tmp_path / "export")
+    assert (tensors_of(export).keys(), config_of(export)) == (stored.keys(), config_of(model))
+
+
 def test_a_checkpoint_without_the_base_models_prefix_is_exported_without_it(tmp_path):
     model = build_model(tmp_path / "model", model_type="gpt2")
     stored = {name.removeprefix("transformer."): own.clone() for name, own in tensors_of(model).items()}
