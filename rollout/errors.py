@@ -1,6 +1,7 @@
 """Every error that this project raises on purpose."""
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Iterable
 
@@ -71,6 +72,15 @@ class StorageError(RolloutError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_package(module: str, feature: str) -> None:
+    """Raises unless `module` is installed, with a message that names what `feature` needs."""
+    require(importlib.util.find_spec(module), install_hint(module, feature))
+
+
+def install_hint(module: str, feature: str) -> str:
+    return f"{feature} needs {module}: run pip install {module.replace('_', '-')}"
 
 
 def last_line(traceback: str) -> str:

@@ -41,6 +41,7 @@ class GenerateConfig(NamedTuple):
     """The command's options. With `urls`, it uses running engines, and does not launch `engine`."""
 
     reader: TaskReader
+    template_file: Path | None
     sources: Sequence[str]
     limit: int | None
     group_size: int
@@ -69,10 +70,8 @@ class GenerateConfig(NamedTuple):
             },
             "sampling": self.sampling,
             "stream": {"group_size": self.group_size},
-            "client": {
-                "send_seeds": self.send_seeds,
-                "chat_template": reader.chat_template and str(Path(reader.chat_template).absolute()),
-            },
+            "client": {"send_seeds": self.send_seeds, **reader.chat.as_settings()}
+            | {"chat_template": self.template_file and str(self.template_file.absolute())},
             "engine": None if self.urls else self.engine,
         }
         return dict(msgspec.to_builtins(settings))
@@ -80,7 +79,7 @@ class GenerateConfig(NamedTuple):
 
 def run_generation(config: GenerateConfig, out: Path) -> None:
     reader = config.reader
-    agent = reader.agent_config.load_agent()
+    agent = reader.agent_config.load_agent(reader.chat.trust_remote_code)
     require(not (reader.template and reader.agent_config.prompt_field), "give --template or --prompt-field, not both")
     fleet: Fleet | None = UrlFleet(config.urls, api_key()) if config.urls else None
     read_model_config(reader.model)
@@ -95,9 +94,9 @@ def run_generation(config: GenerateConfig, out: Path) -> None:
             client = Client(
                 fleet or stack.enter_context(launch(config.engine, log_dir=run.logs)),
                 model=reader.model,
-                chat_template=reader.chat_template,
+                trust_remote_code=reader.chat.trust_remote_code,
                 engine=config.dialect,
-                send_seeds=config.send_seeds,
+                **settings["client"],
             )
             runner = GroupRunner(client, agent, config.group_size, config.sampling, config.seed, EPISODE_TIMEOUT)
             stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(generation.generate(runner))

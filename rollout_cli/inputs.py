@@ -37,19 +37,21 @@ class AgentConfig(NamedTuple):
         elif self.reward:
             check_reward_name(self.reward)
 
-    def load_agent(self) -> Agent:
+    def load_agent(self, trust_remote_code: bool = False) -> Agent:
         self.check()
         if self.agent:
             return load_function(self.agent, "agent", ("session", "task"))
-        return single_turn(self._load_reward(), prompt_field=self.prompt_field, system=self.system)
+        return single_turn(self._load_reward(trust_remote_code), prompt_field=self.prompt_field, system=self.system)
 
-    def _load_reward(self) -> Reward | None:
+    def _load_reward(self, trust_remote_code: bool) -> Reward | None:
         if not self.reward:
             return None
         if self.reward.startswith("model="):
             from trainer_bridge import RewardModel
 
             model, _, label = self.reward.removeprefix("model=").partition("#")
-            return RewardModel(model, label=label or None, prompt_field=self.prompt_field)
+            return RewardModel(
+                model, label=label or None, prompt_field=self.prompt_field, trust_remote_code=trust_remote_code
+            )
         reward = load_reward(self.reward, prompt_field=self.prompt_field)
         return rewards.isolated(reward, timeout=self.reward_timeout) if self.reward_timeout is not None else reward

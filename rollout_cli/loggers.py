@@ -6,8 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollout.errors import InputError
-from rollout.extras import require_package
+from rollout.errors import InputError, require_package
 from rollout_cli.config.schema import LogSection
 
 Logger = Callable[[Mapping[str, Any]], None]

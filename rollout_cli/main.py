@@ -23,6 +23,10 @@ Replicas = Annotated[int, typer.Option(min=1, help="Engines to launch.")]
 Gpus = Annotated[float | None, typer.Option(help="GPUs for each engine: a share of one, or several.")]
 Python = Annotated[str | None, typer.Option("--engine-python", help="The interpreter that has the engine.")]
 EngineArgs = Annotated[list[str] | None, typer.Option("--engine-arg", help="A flag for the engine. Repeatable.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")]
+TemplateFile = Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's template.")]
+Variables = Annotated[str | None, typer.Option(help='JSON for the chat template, like {"enable_thinking": false}.')]
+ResponseTemplateFile = Annotated[Path | None, typer.Option(help="A JSON file that says how to parse replies.")]
 MaxModelLen = Annotated[int | None, typer.Option(help="A context shorter than the model's.")]
 
 
@@ -69,7 +73,12 @@ def generate(
         float | None, typer.Option(help="Run the reward in processes, with this deadline.")
     ] = None,
     agent: Annotated[str | None, typer.Option(help="file.py:function, in place of one turn and a reward.")] = None,
-    chat_template: Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's template.")] = None,
+    chat_template: TemplateFile = None,
+    chat_template_kwargs: Variables = None,
+    response_template: ResponseTemplateFile = None,
+    allow_special_tokens: Annotated[
+        bool, typer.Option("--allow-special-tokens", help="Make special tokens that messages spell out real.")
+    ] = False,
     prompt_field: Annotated[str | None, typer.Option(help="The field with the prompt, if unusual.")] = None,
     template: Annotated[str | None, typer.Option(help='Makes prompts from fields, like "{a} and {b}".')] = None,
     max_prompt_tokens: Annotated[
@@ -86,14 +95,19 @@ def generate(
     python: Python = None,
     engine_args: EngineArgs = None,
     max_model_len: MaxModelLen = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Sample and score replies to tasks, without training. The same command resumes an unfinished run."""
     from engine_launcher import EngineSpec
     from rollout import Sampling
+    from rollout.chat.codec import ChatOptions
     from rollout_cli.generate import GenerateConfig, run_generation
     from rollout_cli.inputs import AgentConfig
     from rollout_cli.task_reader import TaskReader
 
+    chat = ChatOptions.read(
+        chat_template, chat_template_kwargs, response_template, allow_special_tokens, trust_remote_code
+    )
     agent_config = AgentConfig(agent, reward, reward_timeout, prompt_field, system)
     engine = EngineSpec(
         model=model,
@@ -104,12 +118,12 @@ def generate(
         python=python,
         args=tuple(engine_args or ()),
         max_model_len=max_model_len,
+        trust_remote_code=trust_remote_code,
         seed=seed,
     )
     config = GenerateConfig(
-        reader=TaskReader(
-            agent_config, model, chat_template, max_model_len, template, max_prompt_tokens, overlong == "skip"
-        ),
+        reader=TaskReader(agent_config, model, chat, max_model_len, template, max_prompt_tokens, overlong == "skip"),
+        template_file=chat_template,
         sources=tasks,
         limit=limit,
         group_size=group_size,
@@ -184,6 +198,7 @@ def serve(
     python: Python = None,
     engine_args: EngineArgs = None,
     max_model_len: MaxModelLen = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Launch engines on loopback and keep them up until Ctrl-C. They ask for ROLLOUT_API_KEY, if it is set."""
     from engine_launcher import EngineSpec, launch
@@ -198,6 +213,7 @@ def serve(
         python=python,
         args=tuple(engine_args or ()),
         max_model_len=max_model_len,
+        trust_remote_code=trust_remote_code,
     )
     console.print(f"Starting {model}")
     with launch(spec, log_dir=log_dir, port=port, api_key=api_key()) as engines:
@@ -212,6 +228,9 @@ def doctor(
     model: Annotated[str | None, typer.Option(help="The model that you will train. By default, the engine's.")] = None,
     kind: Annotated[str, typer.Option("--engine", help="The engine's dialect, if not to be found out.")] = "auto",
     tolerance: Annotated[float, typer.Option(help="The mean logprob difference that counts as rounding.")] = 0.15,
+    chat_template: TemplateFile = None,
+    response_template: ResponseTemplateFile = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Say whether an engine is ready for RL. It changes nothing there, and exits with 1 if a check fails."""
     from rollout import BlockingClient, Limits
@@ -221,7 +240,17 @@ def doctor(
     from rollout_cli.inputs import api_key
 
     limits = Limits(retries=1, request_timeout=120, outage_timeout=0)
-    with BlockingClient(url, model=model, engine=kind, api_key=api_key(), limits=limits) as client:
+    client = BlockingClient(
+        url,
+        model=model,
+        chat_template=chat_template,
+        response_template=response_template,
+        trust_remote_code=trust_remote_code,
+        engine=kind,
+        api_key=api_key(),
+        limits=limits,
+    )
+    with client:
         findings = examine_blocking(client, tolerance=tolerance)
     for check, status, detail in findings:
         console.print(f"{status.upper():<4}  {check}: {printable(detail)}", style="red" if status == "fail" else None)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from rollout import ContextFullError, Task, read_tasks
 from rollout.chat.codec import ChatCodec, ChatOptions
@@ -28,7 +27,7 @@ class TaskReader:
 
     agent_config: AgentConfig
     model: str
-    chat_template: str | Path | None
+    chat: ChatOptions
     context_length: int | None
     template: str | None
     max_prompt_tokens: int | None
@@ -55,7 +54,7 @@ class TaskReader:
 
     @functools.cached_property
     def _codec(self) -> ChatCodec:
-        return ChatCodec(self.model, ChatOptions.read(self.chat_template))
+        return ChatCodec(self.model, self.chat)
 
     @functools.cached_property
     def _overhead(self) -> int:

@@ -13,8 +13,7 @@ from engine_launcher import launch, ray_cluster
 from engine_launcher.resolve import check_environment
 from rollout import BlockingClient, Task, with_teacher
 from rollout.episodes.session import Agent
-from rollout.errors import require
-from rollout.extras import require_package
+from rollout.errors import require, require_package
 from rollout.model import read_model_config
 from rollout.rewards.load import load_function
 from rollout.runs.folder import RunFolder, checkpoint_step
@@ -31,7 +30,7 @@ HeldOut = list[Task] | dict[str, list[Task]]
 
 
 def run_training(config: Config, out: Path) -> None:
-    agent = config.agent_config().load_agent()
+    agent = config.agent_config().load_agent(config.trust_remote_code)
     functions = _trainer_functions(config)
     read_model_config(config.model)
     check_environment(config.engine)
@@ -73,7 +72,11 @@ def _launch_and_train(
     with ExitStack() as stack:
         if config.teacher.url:
             teacher = BlockingClient(
-                config.teacher.url, model=config.teacher.model, api_key=api_key(), limits=config.client.limits
+                config.teacher.url,
+                model=config.teacher.model,
+                api_key=api_key(),
+                limits=config.client.limits,
+                trust_remote_code=config.trust_remote_code,
             )
             agent = with_teacher(agent, stack.enter_context(teacher))
         progress = stack.enter_context(progress_bar())
@@ -97,7 +100,7 @@ def _launch_and_train(
             # First, so that it loads while the engines start.
             trainer = stack.enter_context(RayTrainer(trainer_spec, **functions))
             engines = stack.enter_context(launch(engine_spec, log_dir=run.logs))
-        options = msgspec.structs.asdict(config.client)
+        options = msgspec.structs.asdict(config.client) | {"trust_remote_code": config.trust_remote_code}
         client = stack.enter_context(BlockingClient(engines, model=config.model, **options))
         spec = engines.spec
         console.print(f"Engines: {spec.replicas} x {spec.kind} in {spec.dtype}, {routes_text(client.routes)}")

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rollout.extras import install_hint
+from rollout.errors import install_hint
 from trainer_bridge.loop.schedule import Schedule
 from trainer_bridge.spec import TrainerSpec
 

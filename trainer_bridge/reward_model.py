@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from rollout.chat.messages import prompt_messages
+from rollout.chat.messages import prompt_messages, read_messages
+from rollout.chat.special_tokens import SpecialTokens
 from rollout.errors import InputError, RewardError, require, suggest
-from rollout.model import load_tokenizer
+from rollout.model import Model
 from rollout.records import Completion, Conversation, Task
 from rollout.tasks.prompts import find_prompt
 from rollout.threads import off_loop
@@ -51,7 +52,12 @@ class RewardModel:
         except (OSError, ValueError) as error:
             require_auto_class(model, read_config(model, trust_remote_code), auto, trust_remote_code)
             raise InputError(f"cannot load the reward model {model}: {error}") from error
-        self._tokenizer = load_tokenizer(model)
+        self._tokens = SpecialTokens(vocabulary := Model(model, trust_remote_code=trust_remote_code))
+        self._tokenizer = vocabulary.tokenizer
+        # A reply must not forge the tokens that frame it. With a template, escaping sees to that.
+        self._tokenizer.split_special_tokens = not (include_prompt and self._tokenizer.chat_template)
+        # The first call applies that setting. After it, threads can share the tokenizer.
+        self._tokenizer.encode("a")
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{model} is not a reward model or a classifier: it lacks {missing[0]}")
         self._model = loaded.to(device).eval()
@@ -81,16 +87,19 @@ class RewardModel:
 
     def _encode(self, task: Task, completion: Completion) -> list[int]:
         if not self._include_prompt:
-            return list(self._tokenizer.encode(completion.text))
+            return list(self._tokenizer.encode(completion.answer))
         if isinstance(completion, Conversation):
             prompt: Any = completion.messages
             messages = completion.messages
         else:
             prompt = find_prompt(task, self._prompt_field)
-            messages = [*prompt_messages(prompt, None), {"role": "assistant", "content": completion.text}]
+            messages = [
+                *read_messages(prompt_messages(prompt, None)),
+                {"role": "assistant", "content": completion.answer},
+            ]
         if self._tokenizer.chat_template:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
-            return list(self._tokenizer.encode(text, add_special_tokens=False))
+            text = self._tokenizer.apply_chat_template(self._tokens.escape(messages), tokenize=False)
+            return list(self._tokens.encode(text).tolist())
         separator = "" if isinstance(prompt, str) else "\n"
         return list(self._tokenizer.encode(separator.join(message["content"] for message in messages)))
 

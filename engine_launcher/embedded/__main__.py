@@ -51,7 +51,8 @@ def main() -> None:
     context_length = arguments.max_model_len or runner.context_length
     require(context_length <= runner.context_length, f"max_model_len is over the model's {runner.context_length}")
     scheduler = Scheduler(runner, arguments.max_batch, arguments.max_batch_tokens)
-    server = Server(scheduler, load_tokenizer(arguments.model), arguments.model, context_length, arguments.seed)
+    tokenizer = load_tokenizer(arguments.model, arguments.trust_remote_code)
+    server = Server(scheduler, tokenizer, arguments.model, context_length, arguments.seed)
     threading.Thread(target=scheduler.run_forever, name="scheduler", daemon=True).start()
     log.info("Serving %s on %s in %s, on port %d", arguments.model, device, arguments.dtype, arguments.port)
     web.run_app(

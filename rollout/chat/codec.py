@@ -42,7 +42,7 @@ class ChatOptions:
     def read(
         cls,
         chat_template: str | os.PathLike[str] | None = None,
-        chat_template_kwargs: Variables | None = None,
+        chat_template_kwargs: Variables | str | None = None,
         response_template: ResponseTemplate | str | os.PathLike[str] | None = None,
         allow_special_tokens: bool = False,
         trust_remote_code: bool = False,
@@ -54,6 +54,15 @@ class ChatOptions:
             allow_special_tokens,
             trust_remote_code,
         )
+
+    def as_settings(self) -> dict[str, Any]:
+        """Those that change prompts or replies, under `Client`'s names for them."""
+        return {
+            "chat_template": self.chat_template,
+            "chat_template_kwargs": dict(self.variables),
+            "response_template": self.response_template,
+            "allow_special_tokens": self.allow_special_tokens,
+        }
 
 
 def read_response_template(given: ResponseTemplate | str | os.PathLike[str]) -> ResponseTemplate:

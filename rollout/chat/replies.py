@@ -107,6 +107,13 @@ def as_message(parsed: Parsed, turn: int) -> Message:
     return message
 
 
+def whole_message(completion: Completion) -> Message:
+    """A reply as a message that is not parsed, unless its text alone would not show where the reasoning ends."""
+    if completion.answer == split_reasoning(completion.text).rest:
+        return {"role": "assistant", "content": completion.text}
+    return as_message(Parsed(completion.answer, completion.reasoning), 0)
+
+
 def _finished(call: Call, tools: Schemas) -> Call:
     arguments = typed_arguments(call.name, call.arguments, tools)
     # Raises for NaN, and for an escape of half a character, which would give text that cannot be tokenized.

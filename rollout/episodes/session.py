@@ -11,6 +11,7 @@ import msgspec
 
 from rollout.chat.history import Exchange
 from rollout.chat.messages import Message, prompt_messages, read_messages
+from rollout.chat.replies import whole_message
 from rollout.chat.tools import Tool
 from rollout.client.affinity import Affinity
 from rollout.client.client import Client
@@ -87,7 +88,7 @@ class Session:
         completion = await self._sample_from(prompt_ids, sampling)
         self._recording.add_turn(prompt_ids, completion, sampling.temperature)
         if isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping):
-            self._record_messages(prompt, completion)
+            await self._record_messages(prompt, completion)
         else:
             self._recording.messages, self._recording.tools = [], ()
         return completion
@@ -103,7 +104,7 @@ class Session:
             turn = await self.chat_turn(messages, tools, chat_template_kwargs=task.get("chat_template_kwargs"))
             return turn.completion
         completion = await self.generate(await off_loop(codec.encode_task, prompt, system))
-        self._record_messages(messages, completion)
+        await self._record_messages(messages, completion)
         return completion
 
     async def chat(
@@ -215,8 +216,8 @@ class Session:
             self.stop_reason = None
         return completion
 
-    def _record_messages(self, prompt: Sequence[Any], completion: Completion) -> None:
-        self._recording.messages = [*map(dict, prompt), {"role": "assistant", "content": completion.text}]
+    async def _record_messages(self, prompt: Sequence[Any], completion: Completion) -> None:
+        self._recording.messages = [*map(dict, prompt), await off_loop(whole_message, completion)]
         self._recording.tools = ()
 
 

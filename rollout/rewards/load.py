@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
-from rollout.errors import InputError, require, suggest
-from rollout.extras import require_package
+from rollout.errors import InputError, require, require_package, suggest
 from rollout.rewards.adapters import from_trl, from_verl
 from rollout.rewards.builtin.matching import exact, regex
 from rollout.rewards.builtin.numbers import last_number

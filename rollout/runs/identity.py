@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from rollout.chat.codec import read_response_template
 from rollout.model import read_chat_template
 from rollout.records import Task
 from rollout.rewards.load import with_file
@@ -34,7 +35,7 @@ WHOLE_SECTIONS: dict[str, tuple[str, ...]] = {
     ),
 }
 # Settings that came after the first release, each with the value that a run without it in effect had.
-ADDED_LATER: dict[str, Any] = {}
+ADDED_LATER: dict[str, Any] = {"chat_template_kwargs": None, "response_template": None, "allow_special_tokens": False}
 # The settings that `rollout generate` has, which it names by their flags.
 GENERATE_FLAGS = {
     "model": "--model",
@@ -44,6 +45,9 @@ GENERATE_FLAGS = {
     "prompt_field": "--prompt-field",
     "system": "--system",
     "chat template": "--chat-template",
+    "chat_template_kwargs": "--chat-template-kwargs",
+    "response_template": "--response-template",
+    "allow_special_tokens": "--allow-special-tokens",
     "group_size": "--group-size",
     "sampling.max_tokens": "--max-tokens",
     "sampling.temperature": "--temperature",
@@ -73,7 +77,7 @@ def run_identity(
     for section, free in WHOLE_SECTIONS.items():
         identity |= {f"{section}.{name}": value for name, value in config.get(section, {}).items() if name not in free}
     if "client" in config:
-        identity["chat template"] = template_hash(config["client"]["chat_template"])
+        identity |= _chat_identity(config["client"])
     if "teacher" in config:
         identity["teacher"] = config["teacher"]["model"] or bool(config["teacher"]["url"])
     if kind == "generate":
@@ -98,8 +102,22 @@ def _without_folder(function: str | None) -> str | None:
     return function and with_file(function, lambda file: Path(file).name)
 
 
+def _chat_identity(client: Mapping[str, Any]) -> dict[str, Any]:
+    response_template = client.get("response_template")
+    return {
+        "chat template": template_hash(client["chat_template"]),
+        "chat_template_kwargs": client.get("chat_template_kwargs") or None,
+        "response_template": response_template and _hash(json.dumps(read_response_template(response_template))),
+        "allow_special_tokens": client.get("allow_special_tokens", False),
+    }
+
+
 def template_hash(template: str | None) -> str | None:
-    return hashlib.sha256(read_chat_template(template).encode()).hexdigest()[:16] if template else None
+    return _hash(read_chat_template(template)) if template else None
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _fingerprint(tasks: Iterable[Task]) -> str:

@@ -27,7 +27,7 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Set once, so that the engines and the trainer cannot disagree.
 SHARED_KEYS = {
-    **{f"{section}.{key}": key for section in ("engine", "trainer") for key in ("model", "seed")},
+    **{f"{section}.{key}": key for section in ("engine", "trainer") for key in ("model", "seed", "trust_remote_code")},
     "engine.lora_rank": "trainer.lora_rank",
     "engine.sleeps": "take_turns",
     "trainer.offload": "take_turns",
@@ -37,6 +37,8 @@ SCHEDULE_KEYS = {
     f"schedule.{name}": f"stream.{name}" if name in STREAM_FIELDS else name for name in Schedule.__struct_fields__
 }
 TASK_KEYS = ("tasks.train", "tasks.eval", "eval_sets")
+# Tables whose entries can be overridden one by one, as eval_sets.hard=hard.jsonl.
+TABLE_KEYS = ("eval_sets", "client.chat_template_kwargs")
 FUNCTION_KEYS = ("reward", "agent", "advantage", "policy_loss")
 # Each with a value that conflicts with no other, to stand in while it is missing.
 REQUIRED = {"model": "model", "steps": 10**9, "tasks.train": "tasks.jsonl"}
@@ -51,9 +53,9 @@ def read_values(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     _anchor_paths(values, path.parent)
     changes: dict[str, Any] = {}
     for key, value in map(_parse_override, overrides):
-        if key.startswith("eval_sets."):
-            _check("eval_sets", changes.get("eval_sets", {}), COMMAND_LINE)
-            changes.setdefault("eval_sets", {})[key.removeprefix("eval_sets.")] = value
+        if table := next((table for table in TABLE_KEYS if key.startswith(f"{table}.")), None):
+            _check(table, changes.get(table, {}), COMMAND_LINE)
+            changes.setdefault(table, {})[key.removeprefix(f"{table}.")] = value
         else:
             changes[key] = value
     _anchor_paths(changes, Path())
@@ -64,12 +66,9 @@ def read_values(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     if "agent" in changes:
         for key in ("reward", "reward_timeout", "tasks.prompt_field", "tasks.system"):
             values.pop(key, None)
-    if (
-        isinstance(values.get("eval_sets"), dict)
-        and isinstance(changes.get("eval_sets"), dict)
-        and changes["eval_sets"]
-    ):
-        changes["eval_sets"] = values["eval_sets"] | changes["eval_sets"]
+    for table in TABLE_KEYS:
+        if isinstance(values.get(table), dict) and isinstance(changes.get(table), dict) and changes[table]:
+            changes[table] = values[table] | changes[table]
     values |= changes
     origins |= dict.fromkeys(changes, COMMAND_LINE)
 
@@ -158,7 +157,9 @@ def _parse_override(override: str) -> tuple[str, Any]:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return key, {"True": True, "False": False}.get(text, text) if key_type is bool else text
+        # As text, False would switch a template's variable on.
+        takes_bool = key_type is bool or key.startswith("client.chat_template_kwargs.")
+        return key, {"True": True, "False": False}.get(text, text) if takes_bool else text
     return key, text if takes_text and not isinstance(value, str) else value
 
 
@@ -197,7 +198,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         if not isinstance(value, str) or not value:
             continue
         is_local_model = key == "model" and anchored(value).is_dir()
-        is_template_file = key == "client.chat_template" and not is_jinja(value)
+        is_template_file = key in ("client.chat_template", "client.response_template") and not is_jinja(value)
         if is_local_model or is_template_file or (key == "engine.python" and "/" in value):
             values[key] = str(anchored(value))
         elif key in FUNCTION_KEYS:

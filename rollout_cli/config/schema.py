@@ -1,12 +1,13 @@
 """The training config: its keys, and the specs that it stands for."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from engine_launcher import EngineSpec
 from engine_launcher.kinds import KINDS
 from rollout import Client, Limits, Sampling
+from rollout.chat.codec import ChatOptions
 from rollout.errors import require
 from rollout.fleet import UrlFleet
 from rollout.rewards.load import split_function_name
@@ -65,6 +66,9 @@ class TasksSection(Section, frozen=True, kw_only=True):
 
 class ClientSection(Section, frozen=True):
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    response_template: str | dict[str, Any] | None = None
+    allow_special_tokens: bool = False
     agent_host: str = "127.0.0.1"
     encoding: Literal["packed", "pairs"] = "packed"
     text: Literal["engine", "local"] = "engine"
@@ -79,7 +83,8 @@ class ClientSection(Section, frozen=True):
 
     def check(self) -> None:
         """Refuses what `Client` would. It is not opened, so it connects to nothing."""
-        Client("http://127.0.0.1", **msgspec.structs.asdict(msgspec.structs.replace(self, chat_template=None)))
+        without_files = msgspec.structs.replace(self, chat_template=None, response_template=None)
+        Client("http://127.0.0.1", **msgspec.structs.asdict(without_files))
 
 
 class LogSection(Section, frozen=True):
@@ -116,6 +121,7 @@ class Config(Section, frozen=True, kw_only=True):
 
     Attributes:
         model: Required. A Hugging Face folder or hub name.
+        trust_remote_code: Runs the Python code that comes with the model, the teacher or the reward model.
         reward: Scores one turn: math, last_number, exact, regex=PATTERN, model=NAME or file.py:function.
         reward_timeout: Runs the reward in worker processes, with this many seconds for each call.
         agent: In place of `reward`, your own agent, as file.py:function.
@@ -125,6 +131,7 @@ class Config(Section, frozen=True, kw_only=True):
     """
 
     model: str
+    trust_remote_code: bool = False
     reward: str | None = None
     reward_timeout: float | None = None
     agent: str | None = None
@@ -183,10 +190,17 @@ class Config(Section, frozen=True, kw_only=True):
         return AgentConfig(self.agent, self.reward, self.reward_timeout, self.tasks.prompt_field, self.tasks.system)
 
     def task_reader(self) -> TaskReader:
+        client = self.client
         return TaskReader(
             self.agent_config(),
             self.model,
-            self.client.chat_template,
+            ChatOptions.read(
+                client.chat_template,
+                client.chat_template_kwargs,
+                client.response_template,
+                client.allow_special_tokens,
+                self.trust_remote_code,
+            ),
             self.engine.max_model_len,
             self.tasks.template,
             self.tasks.max_prompt_tokens,

@@ -23,6 +23,7 @@ _OTHER_NAMES = {
     "stream.group_size": "n num_generations n_samples_per_prompt",
     "stream.groups_per_step": "batch_size train_batch_size rollout_batch_size",
     "stream.drop_equal_rewards": "filter_groups dynamic_filtering",
+    "client.chat_template_kwargs": "apply_chat_template_kwargs enable_thinking reasoning_effort",
     "engine.kind": "backend",
     "engine.replicas": "num_engines vllm_num_engines dp_size data_parallel_size",
     "engine.gpus": "tp tp_size tensor_parallel_size tensor_model_parallel_size vllm_tensor_parallel_size",

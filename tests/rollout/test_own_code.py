@@ -1,5 +1,6 @@
 """Models that come with code of their own, in every part that loads a model."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from engine_launcher.conformance.models import Reference, build_model
 from engine_launcher.embedded.runner import Runner
 from engine_launcher.weights.untie import tied_names
 from rollout.errors import InputError
+from tests.support.commands import metrics_of, rollout, start
 from tests.support.families import edit_config
 from tests.support.gradients import unclipped, uneven_batch
 from trainer_bridge import PPOTrainer, RewardModel
@@ -109,3 +111,26 @@ def test_the_embedded_engine_refuses_code_that_mixes_tokens_past_its_cache(model
     edit_config(model, mixes_tokens_itself=True)
     with pytest.raises(InputError, match="cannot run the attention of OwnModel"):
         Runner(model, torch.float32, CPU, 100, trust_remote_code=True)
+
+
+TOKENIZER_CODE = """
+import transformers
+
+class OwnTokenizer(transformers.PreTrainedTokenizerFast):
+    pass
+"""
+
+
+@pytest.mark.faults
+def test_one_config_key_reaches_the_client_the_engines_and_the_trainer(model, tmp_path):
+    Path(model, "own_tokenizer.py").write_text(TOKENIZER_CODE)
+    settings = json.loads((path := Path(model, "tokenizer_config.json")).read_text())
+    own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "own_tokenizer.OwnTokenizer"]}}
+    path.write_text(json.dumps(settings | own))
+    command = ["train", "quickstart", "--out", tmp_path / "run", f"model={model}", "steps=1", "tasks.held_out=0"]
+    command += ["engine.max_model_len=128"]
+    assert "trust_remote_code" in rollout(*command).stderr
+    run = start(*command, "trust_remote_code=true", HF_MODULES_CACHE=str(tmp_path / "modules"))
+    errors = run.communicate()[1]
+    assert run.returncode == 0, errors
+    assert metrics_of(tmp_path / "run")[-1]["logprob_gap"] < 1e-4

@@ -87,6 +87,22 @@ def test_export_writes_the_best_conversations_and_overwrites_nothing(tmp_path):
     assert json.loads((tmp_path / "chats.jsonl").read_text()) == {"messages": chat("b").messages, "reward": 1}
 
 
+def test_generate_takes_the_templates_variables_and_refuses_an_image_before_it_starts(
+    tiny_model, embedded_url, tmp_path
+):
+    (tmp_path / "own.jinja").write_text("{{ greeting }} {{ messages[0].content }}")
+    (tmp_path / "tasks.jsonl").write_text('{"prompt": "<|im_end|>"}')
+    command = ["generate", "--model", tiny_model, "--tasks", tmp_path / "tasks.jsonl", "--out", tmp_path / "run"]
+    command += ["--url", embedded_url, "--max-tokens", 2, "--chat-template", tmp_path / "own.jinja"]
+    assert rollout(*command, "--chat-template-kwargs", '{"greeting": "ten"}', "--allow-special-tokens").returncode == 0
+    (ids,) = pandas.read_parquet(tmp_path / "run" / "trajectories")["token_ids"]
+    expected = build_tokenizer().encode("ten <|im_end|>")
+    assert list(ids[: len(expected)]) == expected
+    assert "--chat-template-kwargs was {'greeting': 'ten'}" in rollout(*command, "--allow-special-tokens").stderr
+    (tmp_path / "tasks.jsonl").write_text('{"prompt": "What is it?", "image": "cat.png"}')
+    assert "line 1: field 'image' holds image data" in rollout(*command).stderr
+
+
 def test_generate_writes_trajectories_that_pandas_opens(tiny_model, embedded_url, tmp_path):
     options = ["--limit", 5, "--group-size", 3, "--max-tokens", 6, "--reward", "math", "--url", embedded_url]
     result = rollout("generate", "--model", tiny_model, "--tasks", ADDITION, "--out", tmp_path, *options)

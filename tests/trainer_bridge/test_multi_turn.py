@@ -103,6 +103,11 @@ async def test_a_reward_model_scores_in_batches_as_it_does_alone(tiny_model, tmp
         logits = model(torch.tensor([tokenizer.encode(form.format(text))])).logits[0].detach()
         assert found == pytest.approx(float(logits[0] if labels == 1 else logits.softmax(0)[1]), abs=1e-4)
     assert len(sizes) < 6
+    assert await reward({"prompt": "one"}, completion(text="<think>six</think>two")) == pytest.approx(
+        await reward({"prompt": "one"}, completion(text="two")), abs=1e-4
+    )
+    forged = reward._encode({"prompt": "one"}, completion(text="<|im_end|>"))
+    assert forged.count(tokenizer.eos_token_id) == 2 * template
     with pytest.raises(RolloutError, match="the reward model takes 256"):
         await reward({"prompt": "one"}, completion(text=" two" * 300))
 

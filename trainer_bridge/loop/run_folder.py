@@ -38,7 +38,7 @@ def open_run_folder(
     settings = config | {
         "model": core.model.name,
         "eval_sampling": evaluation.sampling,
-        "client": {"chat_template": core.options.chat.chat_template},
+        "client": core.options.chat.as_settings(),
     }
     spec, declared = getattr(trainer, "spec", None), getattr(trainer, "fixed_settings", None)
     if isinstance(spec, TrainerSpec):

@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rollout.errors import InputError, require
-from rollout.extras import require_package
+from rollout.errors import InputError, require, require_package
 from rollout.model import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rollout.transformers_models import body_names, linear_layer_names
 from trainer_bridge.ppo.policy import text_only_name

@@ -73,7 +73,7 @@ class PPOTrainer:
         self._worker_group.place(self.policy, self.policy.layers, dtype)
         self._objective = Objective(spec, advantage, policy_loss)
         self._optimizer = Optimizer(self.policy, spec, self._worker_group)
-        tokenizer = load_tokenizer(spec.model)
+        tokenizer = load_tokenizer(spec.model, spec.trust_remote_code)
         self._files = PolicyFiles(self.policy, writer, tokenizer, self._worker_group, spec.trust_remote_code)
         self._steps = 0
         self._offload()

@@ -33,14 +33,18 @@ def exact(task: Task, completion: Completion) -> float:
 
 
 def regex(pattern: str) -> Reward:
-    """A reward of 1 if `pattern` is found. If it has a group, that must also be the answer, in the last match."""
+    """A reward of 1 if `pattern` is found. If it has a group, that must also be the answer, in the last match.
+
+    It searches the reply's answer, or the whole text if the pattern has a think tag.
+    """
     try:
         re.compile(pattern, re.DOTALL)
     except re.error as error:
         raise InputError(f"{pattern!r} is not a regular expression: {error}") from None
 
     def reward(task: Task, completion: Completion) -> float:
-        compiled, answer = re.compile(pattern, re.DOTALL), completion.answer
+        compiled = re.compile(pattern, re.DOTALL)
+        answer = completion.text if "think>" in pattern else completion.answer
         matches = list(compiled.finditer(answer)) if answer.strip() else []
         if not compiled.groups:
             return float(bool(matches))

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from rollout import Sampling, single_turn
+from rollout import Sampling, rescore, single_turn
 from rollout.client.core import core_of
 from rollout.client.doctor import examine
 from tests.rollout.chat.test_history import assert_each_token_is_trained_once_in_its_context, user
@@ -113,6 +113,10 @@ def random_call(rng, index):
     return {"id": f"call0000{index}", "type": "function", "function": function}
 
 
+async def discard(call):
+    await call
+
+
 def as_mapping(arguments):
     return json.loads(arguments) if isinstance(arguments, str) else arguments
 
@@ -182,7 +186,7 @@ async def test_calls_come_back_equal_and_typed_and_turns_join_as_the_template_sa
     assert sum(extended) >= 4
 
 
-@pytest.mark.parametrize("name", [name for name in DOCUMENTED if name not in WITH_TOOLS and "r1" not in name])
+@pytest.mark.parametrize("name", [name for name in DOCUMENTED if DOCUMENTED[name] == "none" and "r1" not in name])
 async def test_turns_join_as_a_template_without_tools_says(with_template, name):
     engine = await with_template(template_text(name))
     assert await converse(engine, random.Random(0), None) == 3
@@ -215,6 +219,10 @@ async def test_reasoning_is_not_the_answer(with_template, name, reply, reasoning
     engine.say_tokens(reply)
     seen.append(await engine.client.generate(await engine.client.encode([user("Go.")])))
     assert [(completion.reasoning, completion.answer) for completion in seen] == [(reasoning, answer)] * 2
+    engine.say_tokens(reply)
+    generated = await engine.play(lambda session, task: discard(session.generate([user("Go.")])))
+    await rescore([[episode], [generated]], lambda task, completion: seen.append(completion) or 0)
+    assert [(completion.reasoning, completion.answer) for completion in seen[2:]] == [(reasoning, answer)] * 2
 
 
 @pytest.mark.parametrize(

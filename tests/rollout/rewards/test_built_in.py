@@ -117,3 +117,8 @@ def test_math_without_its_library_is_refused_before_any_episode(monkeypatch):
         with pytest.raises(RolloutError, match="the math reward needs math_verify: run pip install math-verify"):
             name_it()
     assert load_reward("exact") is rewards.exact and not hasattr(rewards, "maths")
+
+
+def test_a_pattern_for_the_form_of_the_reasoning_sees_it():
+    reply = completion(text="<think>17</think>42")
+    assert [rewards.regex(pattern)({}, reply) for pattern in ("^<think>.+</think>42", "17")] == [1, 0]

@@ -15,6 +15,7 @@ from rollout_cli.config.files import FIELDS, SHIPPED, config_as_saved, load_conf
 from rollout_cli.config.help import commented_config, help_for
 from rollout_cli.main import app
 from rollout_cli.resources import share_gpus
+from tests.support.trajectories import chat
 from trainer_bridge import TrainerSpec
 
 
@@ -172,3 +173,20 @@ def test_engines_and_trainer_share_the_gpus_that_there_are(gpus, engine_gpus, sh
 def test_several_workers_get_whole_gpus_and_the_engines_the_rest(gpus, shares):
     engine, trainer = share_gpus(EngineSpec(model="m", replicas=2), TrainerSpec(model="m", workers=2), gpus)
     assert (engine.gpus, trainer.gpus) == shares
+
+
+def test_template_variables_are_overridden_one_by_one_and_belong_to_the_run(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        'trust_remote_code = true\n[client.chat_template_kwargs]\nreasoning_effort = "low"'
+    )
+    required = ["model=m", "steps=1", "tasks.train=t", "reward=math"]
+    config = load_config(str(tmp_path / "mine.toml"), [*required, "client.chat_template_kwargs.enable_thinking=False"])
+    assert config.client.chat_template_kwargs == {"reasoning_effort": "low", "enable_thinking": False}
+    assert config.engine.trust_remote_code and config.trainer.trust_remote_code
+    with RunFolder(tmp_path / "run", config_as_saved(config), run_identity("train", config, [], {})) as run:
+        run.write_config()
+        run.write_part(1, "train", 1, [[chat("a")]])
+    assert load_config(str(tmp_path / "run" / "config.toml")) == config
+    other = load_config(str(tmp_path / "mine.toml"), required)
+    with pytest.raises(RolloutError, match="chat_template_kwargs was"):
+        RunFolder(tmp_path / "run", config_as_saved(other), run_identity("train", other, [], {}))
