@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import msgspec
@@ -34,9 +35,8 @@ RETURNED = (LaunchedFleet, BlockingStream, Counters, WeightUpdate, ChatTurn, Dro
 def describe_function(name, function):
     """A line for each parameter, so that adding one changes no other line."""
     yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}()"
-    parameters = [
-        parameter for parameter in inspect.signature(function).parameters.values() if parameter.name != "self"
-    ]
+    declared = inspect.signature(function).parameters.values()
+    parameters = [parameter for parameter in declared if not re.fullmatch(r"self|_\w+", parameter.name)]
     for place, parameter in enumerate(parameters):
         position = f"{place}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
         default = (
