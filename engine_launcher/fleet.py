@@ -93,7 +93,8 @@ def launch(
     from engine_launcher.weights.shipping import Shipper
     from engine_launcher.weights.staging import Staging
 
-    require_trust(spec.model, read_model_config(os.fspath(spec.model)), spec.trust_remote_code)
+    config = read_model_config(os.fspath(spec.model))
+    require_trust(spec.model, config, spec.trust_remote_code)
     logs = Path(log_dir or tempfile.mkdtemp(prefix="rollout-logs-")).resolve()
     require_lasting(logs)
     with ExitStack() as stack:
@@ -101,7 +102,10 @@ def launch(
         cpus = max(resources.get("CPU", 1) for resources in placement.node_resources().values())
         spec = resolve(spec, placement.total_gpus(), max(1, min(int(cpus), os.cpu_count() or 1)))
         group = stack.enter_context(placement.reserve(spec))
-        unties = spec.untie_embeddings and KINDS[spec.kind].needs_untied_weights
+        kind = KINDS[spec.kind]
+        unties = (
+            spec.untie_embeddings and kind.needs_untied_weights and config.get("model_type") not in kind.always_tied
+        )
         ties = tied_names(spec.model, spec.trust_remote_code) if unties else {}
         disk = stack.enter_context(scratch_folder())
         memory = stack.enter_context(scratch_folder(SHARED_MEMORY)) if os.access(SHARED_MEMORY, os.W_OK) else None
@@ -109,7 +113,7 @@ def launch(
         weights = stack.enter_context(staging.starting_weights(spec.model))
         logs.mkdir(parents=True, exist_ok=True)
         supervisors = [
-            Supervisor(spec, number, group, logs / f"engine-{number}.log", port and port + number, api_key)
+            Supervisor(spec, config, number, group, logs / f"engine-{number}.log", port and port + number, api_key)
             for number in range(spec.replicas)
         ]
         # Closed after the supervisors, whose closing ends any start that is under way.

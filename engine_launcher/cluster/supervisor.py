@@ -32,9 +32,17 @@ class Supervisor:
     gpu_ids: list[str]
 
     def __init__(
-        self, spec: EngineSpec, number: int, group: Any, log: Path, port: int | None, api_key: str | None
+        self,
+        spec: EngineSpec,
+        model_config: dict[str, Any],
+        number: int,
+        group: Any,
+        log: Path,
+        port: int | None,
+        api_key: str | None,
     ) -> None:
         self._spec = spec
+        self._model_config = model_config
         self._number = number
         self._group = group
         self._log = log
@@ -98,7 +106,8 @@ class Supervisor:
             if spec.python == sys.executable:
                 spec = msgspec.structs.replace(spec, python=None)
         admin_key = (key or secrets.token_hex(32)) if KINDS[spec.kind].needs_admin_key else None
-        return ReplicaConfig(spec, self._number, weights, key, admin_key, self._environment if is_local else {}, host)
+        environment = self._environment if is_local else {}
+        return ReplicaConfig(spec, self._number, weights, key, admin_key, environment, host, self._model_config)
 
     def _stop(self) -> None:
         actor, self._actor = self._actor, None

@@ -1,7 +1,7 @@
 """What the launcher needs to know about a kind of engine."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine_launcher.spec import EngineSpec
 
@@ -25,6 +25,8 @@ class ReplicaConfig(NamedTuple):
     # What the engine inherits: the driver's on its node, and the actor's elsewhere.
     environment: Mapping[str, str]
     host: str = HOST
+    # The model's config.json, since some families need flags of their own.
+    model_config: Mapping[str, Any] = {}
 
     @property
     def seed(self) -> str:
@@ -53,6 +55,8 @@ class Kind(NamedTuple):
     can_sleep: bool = True
     # Whether reloading tied weights leaves the engine with its old output head.
     needs_untied_weights: bool = False
+    # The model types that it runs with no separate head, and so cannot load untied.
+    always_tied: tuple[str, ...] = ()
     # Whether its weight routes work only with a key of their own.
     needs_admin_key: bool = False
     # The only precision in which it runs a model on a CPU, or None if any will do.

@@ -1,8 +1,10 @@
 """The command line and environment that start vLLM, with our plugin."""
 
+import json
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from rollout.transformers_models import linear_layer_names, skeleton_of
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
 PLUGIN_NAME = "rollout"
 CPU_WORKER = "rollout_vllm_cpu_worker.RepackingWorker"
+ALWAYS_TIED = ("gemma2", "gemma3n", "gemma3n_text", "cohere", "cohere2", "cohere2_moe")
 # The only limits that vLLM accepts.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # What vLLM loads while VLLM_PLUGINS is unset: every plugin but those that add routes.
@@ -50,6 +53,10 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         arguments += ["--middleware", "rollout_vllm_guard.RequireKey"]
         # That front end has no middleware.
         environment["VLLM_USE_RUST_FRONTEND"] = "0"
+    if replica.model_config.get("model_type") in ("llama4", "llama4_text"):
+        # Otherwise it goes by max_model_len, not by the config. That shows only past 8,191 tokens, beyond any probe.
+        is_tuned = bool(_text_config(replica.model_config).get("attn_temperature_tuning", True))
+        arguments += ["--override-generation-config", json.dumps({"attn_temperature_tuning": is_tuned})]
     if spec.trust_remote_code:
         arguments.append("--trust-remote-code")
     if spec.max_model_len:
@@ -76,8 +83,8 @@ def command(replica: ReplicaConfig, port: int) -> Command:
 
 
 def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
-    spec, config = replica.spec, read_model_config(replica.weights)
-    text = config.get("text_config") or config
+    spec, config = replica.spec, replica.model_config
+    text = _text_config(config)
     # On a CPU, vLLM dies when it splits the prompt of a seeded request over two steps.
     arguments = ["--enforce-eager", "--no-enable-chunked-prefill"]
     if _has_linear_attention(config):
@@ -85,6 +92,9 @@ def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
         arguments.append("--no-enable-prefix-caching")
     if any(text.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
         arguments += ["--worker-cls", CPU_WORKER]
+    if text.get("kv_lora_rank"):
+        # Its rotary kernel misreads queries that have a dimension for heads, as those of latent attention do.
+        arguments += ["--compilation-config", '{"custom_ops": ["all", "-rotary_embedding"]}']
     if "vision_config" in config:
         # Otherwise it needs torchvision, and runs the tower on the largest images before it serves.
         arguments.append("--language-model-only")
@@ -95,8 +105,12 @@ def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
     return arguments
 
 
-def _has_linear_attention(config: dict[str, Any]) -> bool:
-    return "linear_num_value_heads" in (config.get("text_config") or config)
+def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("text_config") or config
+
+
+def _has_linear_attention(config: Mapping[str, Any]) -> bool:
+    return "linear_num_value_heads" in _text_config(config)
 
 
 def _cpu_dtype(model: str) -> str | None:
@@ -113,4 +127,4 @@ def _plugin_names(replica: ReplicaConfig) -> str:
     return ",".join(filter(None, dict.fromkeys([*names, PLUGIN_NAME])))
 
 
-KIND = Kind("vllm", command, needs_untied_weights=True, cpu_dtype=_cpu_dtype)
+KIND = Kind("vllm", command, needs_untied_weights=True, always_tied=ALWAYS_TIED, cpu_dtype=_cpu_dtype)

@@ -70,7 +70,7 @@ async def test_a_checked_update_on_the_embedded_engine(tmp_path, family, setting
     threading.Thread(target=scheduler.run_forever, daemon=True).start()
     application = Server(scheduler, load_tokenizer(model), model, 256, 0).application(None)
     async with LocalServer(application, host="127.0.0.1") as server, Client(str(server.make_url(""))) as client:
-        print("gap", family, await gap_of_a_checked_update(client, trainer, export, 1, tolerance_for("float32")))
+        await gap_of_a_checked_update(client, trainer, export, 1, tolerance_for("float32"))
     reference = FamilyReference(model, adapter=export) if settings else FamilyReference(export)
     np.testing.assert_allclose(trainer.logprobs(PROMPT), reference(PROMPT), atol=1e-3)
 
@@ -83,7 +83,9 @@ async def test_checked_updates_on_vllm(tmp_path, family):
     python = engine_settings("vllm")["python"]
     if FAMILIES[family].outer and subprocess.run([python, "-c", "import torchvision"], capture_output=True).returncode:
         pytest.skip("vLLM imports torchvision for this family, and its environment has none")
-    model, dtype = build_family(tmp_path / "model", family), TABLE[family]["vLLM"]
+    # A chunk must hold whole blocks of vLLM's cache.
+    changes = {"attention_chunk_size": 128} if family.startswith("llama4") else {}
+    model, dtype = build_family(tmp_path / "model", family, **changes), TABLE[family]["vLLM"]
     trainer = PPOTrainer(unclipped(model, learning_rate=0.01))
     spec = EngineSpec(model=model, gpus=0, threads=1, **engine_settings("vllm"))
     with launch(spec, log_dir=tmp_path) as engines:
@@ -92,4 +94,4 @@ async def test_checked_updates_on_vllm(tmp_path, family):
             # Twice, because a reload starts from what the last one left.
             for version in (1, 2):
                 folder, tolerance = tmp_path / str(version), tolerance_for(dtype)
-                print("gap", family, await gap_of_a_checked_update(client, trainer, folder, version, tolerance))
+                await gap_of_a_checked_update(client, trainer, folder, version, tolerance)

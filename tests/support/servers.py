@@ -12,15 +12,15 @@ from engine_launcher.kinds import command_for
 from engine_launcher.kinds.base import ReplicaConfig
 from engine_launcher.processes.server import start_server
 from engine_launcher.resolve import resolve
+from rollout.model import read_model_config
 
 
 @contextmanager
 def engine_process(model, log, api_key=None, **settings):
     spec = resolve(EngineSpec(model=model, **{"kind": "embedded", "threads": 1, **settings}), 0, 1)
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    server = start_server(
-        partial(command_for, ReplicaConfig(spec, 0, model, api_key, None, environment)), environment, log, 600
-    )
+    replica = ReplicaConfig(spec, 0, model, api_key, None, environment, model_config=read_model_config(model))
+    server = start_server(partial(command_for, replica), environment, log, 600)
     try:
         yield f"http://127.0.0.1:{server.port}"
     finally:

@@ -57,6 +57,13 @@ def test_vllm_on_a_cpu_gets_linear_attention_only_in_bfloat16(tmp_path, monkeypa
         resolve(EngineSpec(model=model, kind="vllm", dtype="float32"), 0, 2)
 
 
+@pytest.mark.parametrize(("setting", "expected"), [({}, "true"), ({"attn_temperature_tuning": False}, "false")])
+def test_vllm_scales_the_attention_of_llama_4_as_its_config_says(setting, expected):
+    spec, config = EngineSpec(model="m", kind="vllm", gpus=1), {"model_type": "llama4", "text_config": setting}
+    line = " ".join(command_for(ReplicaConfig(spec, 0, "m", None, None, {}, model_config=config), 1234).arguments)
+    assert f'--override-generation-config {{"attn_temperature_tuning": {expected}}}' in line
+
+
 def test_sglang_gets_its_keys_outside_the_command_line():
     command = command_for(ReplicaConfig(EngineSpec(model="m", kind="sglang", gpus=2), 0, "m", None, "secret", {}), 1234)
     assert "--tp-size 2" in " ".join(command.arguments) and "secret" not in " ".join(command.arguments)
@@ -66,12 +73,12 @@ def test_sglang_gets_its_keys_outside_the_command_line():
 @pytest.mark.parametrize(
     ("allowed", "expected"), [({}, "mine,rollout"), ({"VLLM_PLUGINS": "routes"}, "routes,rollout")]
 )
-def test_our_plugin_is_added_to_those_that_vllm_would_have_loaded(tiny_model, tmp_path, allowed, expected):
+def test_our_plugin_is_added_to_those_that_vllm_would_have_loaded(tmp_path, allowed, expected):
     (tmp_path / "mine-1.dist-info").mkdir()
     points = "[vllm.general_plugins]\nmine = mine:register\n[vllm.endpoint_plugins]\nroutes = mine:Routes\n"
     (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text(points)
     replica = ReplicaConfig(
-        EngineSpec(model="m", kind="vllm"), 0, tiny_model, None, None, {"PYTHONPATH": str(tmp_path), **allowed}
+        EngineSpec(model="m", kind="vllm"), 0, "m", None, None, {"PYTHONPATH": str(tmp_path), **allowed}
     )
     environment = command_for(replica, 1234).environment
     assert environment["VLLM_PLUGINS"] == expected and environment["PYTHONPATH"].startswith(f"{tmp_path}:")
