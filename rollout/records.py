@@ -42,8 +42,7 @@ def expand_versions(spans: Iterable[VersionSpan], length: int) -> NDArray[np.int
     return versions
 
 
-@dataclass(frozen=True, slots=True)
-class ReplyParts:
+class ReplyParts(NamedTuple):
     """The answer and the reasoning of the reply `text`."""
 
     text: str
@@ -51,8 +50,8 @@ class ReplyParts:
     reasoning: str | None
 
     @classmethod
-    def of(cls, text: str) -> "ReplyParts":
-        thought = split_reasoning(text)
+    def of(cls, text: str, finish_reason: FinishReason) -> "ReplyParts":
+        thought = split_reasoning(text, has_ended=finish_reason == "stop")
         return cls(text, thought.rest, thought.reasoning)
 
     def split(self, completion: "Completion") -> "ReplyParts":
@@ -111,7 +110,7 @@ class Completion:
         # A copy may have been given another text.
         if self._splitter and self._splitter.text == self.text:
             return self._splitter.split(self)
-        return ReplyParts.of(self.text)
+        return ReplyParts.of(self.text, self.finish_reason)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

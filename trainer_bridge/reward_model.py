@@ -90,7 +90,9 @@ class RewardModel:
             return list(self._tokenizer.encode(completion.answer))
         if isinstance(completion, Conversation):
             prompt: Any = completion.messages
-            messages = completion.messages
+            messages = [
+                {key: value for key, value in message.items() if key != "reasoning_content"} for message in prompt
+            ]
         else:
             prompt = find_prompt(task, self._prompt_field)
             messages = [

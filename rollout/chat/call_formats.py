@@ -1,7 +1,7 @@
 """The ways that models write tool calls. Each reader raises `ValueError`, for the model to read, if one is malformed.
 
 A value is read to its own end, so an argument may spell the tags around it. A call's last tag may be missing at the
-end of the reply, where it was the stop string.
+end of a reply that was not cut off, where it was the stop string.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from rollout.chat.arguments import BareText, read_literal
 
+_NEVER = "(?!)"
 # Its quote counts as the last one only before another argument, another call or the end of the list.
 _UNESCAPED_TEXT = r"""(['"])(.*?)\1(?=,\s*[\w-]+=|\)\s*(?:,\s*[\w.-]+\(|\](?:<|\Z)))"""
 
@@ -22,8 +23,9 @@ class Call(NamedTuple):
 
 
 class _Cursor:
-    def __init__(self, text: str, position: int) -> None:
-        self.text, self.position = text, position
+    def __init__(self, text: str, has_ended: bool) -> None:
+        self.text, self.position = text, 0
+        self.end = r"\Z" if has_ended else _NEVER
 
     def take(self, pattern: str) -> re.Match[str] | None:
         """Moves past any space and `pattern`, if that comes next."""
@@ -37,7 +39,7 @@ class _Cursor:
         return match
 
     def close(self, tag: str) -> None:
-        self.expect(rf"{re.escape(tag)}|\Z", f"{tag} after the call's arguments")
+        self.expect(f"{re.escape(tag)}|{self.end}", f"{tag} after the call's arguments")
 
     def json(self) -> Any:
         self.take("")
@@ -52,9 +54,9 @@ class CallFormat(NamedTuple):
     opening: re.Pattern[str]
     read: Callable[[_Cursor], list[Call]]
 
-    def parse(self, text: str) -> tuple[str, list[Call]]:
+    def parse(self, text: str, has_ended: bool = True) -> tuple[str, list[Call]]:
         """The text outside the calls, and the calls."""
-        content, calls, cursor = "", list[Call](), _Cursor(text, 0)
+        content, calls, cursor = "", list[Call](), _Cursor(text, has_ended)
         while opening := self.opening.search(text, cursor.position):
             content += text[cursor.position : opening.start()].rstrip()
             cursor.position = opening.end()
@@ -68,6 +70,8 @@ def as_call(value: Any) -> Call:
     """Reads a call that is one JSON object."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError('a call must be a JSON object with a "name"')
+    if not value.keys() & {"arguments", "parameters"} and value.keys() - {"name", "id", "type"}:
+        raise ValueError('a call must have its arguments in "arguments"')
     return _named(value["name"], value.get("arguments", value.get("parameters", {})))
 
 
@@ -83,6 +87,13 @@ def _after_space(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"\s*+(?:{pattern})", re.DOTALL)
 
 
+def _bare(value: str, next_part: str, closing: str) -> BareText:
+    """A value that has swallowed the next part of its call lacks its closing tag."""
+    if re.search(next_part, value):
+        raise ValueError(f"expected {closing} after each value")
+    return BareText(value)
+
+
 def _hermes(cursor: _Cursor) -> list[Call]:
     value = cursor.json()
     cursor.close("</tool_call>")
@@ -92,7 +103,7 @@ def _hermes(cursor: _Cursor) -> list[Call]:
 def _qwen_xml(cursor: _Cursor) -> list[Call]:
     name, arguments = cursor.expect(r"<function=([^>\n]+)>", "<function=name> after <tool_call>")[1], {}
     while found := cursor.take(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))"):
-        arguments[found[1]] = BareText(found[2])
+        arguments[found[1]] = _bare(found[2], r"(?m)^<parameter=[^>\n]+>|^</function>\s*</tool_call>", "</parameter>")
     cursor.expect("</function>", "</parameter> after each value, and then </function>")
     cursor.close("</tool_call>")
     return [Call(name, arguments)]
@@ -102,7 +113,7 @@ def _glm_xml(cursor: _Cursor) -> list[Call]:
     name, arguments = cursor.expect(r"[\w.:/-]+", "a tool's name after <tool_call>")[0].strip(), {}
     pair = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))"
     while found := cursor.take(pair):
-        arguments[found[1].strip()] = BareText(found[2])
+        arguments[found[1].strip()] = _bare(found[2], r"</arg_key>\s*<arg_value>", "</arg_value>")
     cursor.close("</tool_call>")
     return [Call(name, arguments)]
 
@@ -122,8 +133,10 @@ def _mistral(cursor: _Cursor) -> list[Call]:
 
 
 def _llama(cursor: _Cursor) -> list[Call]:
+    # An answer in JSON may start with the same key as a call.
+    if not re.search(r'"(?:parameters|arguments|function)"\s*:', cursor.text):
+        return []
     value = cursor.json()
-    # An answer in JSON, which happens to have such a key.
     if not {"parameters", "arguments", "function"} & value.keys():
         return []
     if not cursor.take(r"[;\s]*\Z"):
@@ -152,10 +165,12 @@ def _deepseek_xml(cursor: _Cursor) -> list[Call]:
     while header := cursor.take(rf'<{tag}invoke name="([^"]+)">'):
         arguments = {}
         while found := cursor.take(parameter):
-            arguments[found[1]] = found[3] if found[2] == "true" else read_literal(found[3])
+            text = _bare(found[3], f'<{tag}parameter name="', "the parameter's closing tag")
+            arguments[found[1]] = str(text) if found[2] == "true" else read_literal(text)
         cursor.expect(f"</{tag}invoke>", "the end of each parameter, and then that of the invoke")
         calls.append(Call(header[1], arguments))
-    cursor.expect(rf"</{tag}\w*calls>|\Z" if calls else "(?!)", "invoke blocks, and then the end of the calls")
+    closing = rf"</{tag}\w*calls>|{cursor.end}"
+    cursor.expect(closing if calls else _NEVER, "invoke blocks, and then the end of the calls")
     return calls
 
 
@@ -182,8 +197,8 @@ def _python(cursor: _Cursor, closing: str, escapes: bool) -> list[Call]:
 
     def argument() -> tuple[str, Any]:
         key = cursor.expect(r"([\w-]+)\s*=", "name=value")[1]
-        if not escapes and (found := cursor.take(_UNESCAPED_TEXT)):
-            return key, found[2]
+        if not escapes and cursor.take(r"""(?=['"])"""):
+            return key, cursor.expect(_UNESCAPED_TEXT, "a closing quote")[2]
         return key, _python_value(cursor)
 
     calls = []

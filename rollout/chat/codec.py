@@ -144,15 +144,14 @@ class ChatCodec:
         # To a template that knows no reasoning, think tags are the content that a prompt asked for.
         if not (self.template.reasoning_place or self._response_template) and "think>" in completion.text:
             thought = f"<think>{parsed.reasoning}</think>" * (parsed.reasoning is not None)
-            parsed = parsed._replace(
-                answer=thought + parsed.answer if parsed.calls else completion.text, reasoning=None
-            )
+            content = thought + parsed.content if parsed.calls else completion.text
+            parsed = parsed._replace(content=content, reasoning=None)
         return as_message(parsed, turn), replace(completion, _splitter=parts), parsed.fault
 
     def split(self, completion: Completion, prompt_end: TokenIds, stops: Sequence[str]) -> ReplyParts:
         """The parts of a reply whose prompt is known only by its last ids."""
         if not self._has_tokenizer:
-            return ReplyParts.of(completion.text)
+            return ReplyParts.of(completion.text, completion.finish_reason)
         text = self.model.tokenizer.decode(ids := prompt_end.tolist())
         parsed = self._parse(completion, PromptEnd(text, ids, open_thought(text)), None, stops)
         return ReplyParts(completion.text, parsed.answer, parsed.reasoning)
@@ -215,6 +214,5 @@ class LazySplitter:
             self._parts = self._codec.split(completion, self._prompt_end, self._stops)
         return self._parts
 
-    def __deepcopy__(self, _: object) -> Self:
-        # dataclasses.asdict copies every field, and a tokenizer's lock cannot be copied.
-        return self
+    def __deepcopy__(self, _: object) -> None:
+        """Keeps the tokenizer out of `dataclasses.asdict`. A copy of a whole completion gets the parts instead."""

@@ -102,15 +102,15 @@ def build_prompt(
         token_ids = template.tokens.encode(text)
     if not continues:
         return ChatPrompt(token_ids, text, messages, tools, None, open_thought(text))
-    prefilled = template.prefilled_thought(messages[-1])
-    thought = prefilled[0] if prefilled else open_thought(text)
+    thought = template.thought_left_open(messages[-1]) or open_thought(text)
     return ChatPrompt(token_ids, text, messages[:-1], tools, messages[-1], thought)
 
 
 def _after_prefill(prefill: Message, reply: Message, thought: Tags | None) -> Message:
     if thought and thought.closing not in reply["content"]:
-        start = prefill.get("reasoning_content") or prefill["content"].lstrip().removeprefix(thought.opening)
-        return reply | {"reasoning_content": f"{start.strip()} {reply.get('reasoning_content', '')}".strip()}
+        before, _, start = prefill["content"].rpartition(thought.opening)
+        reasoning = f"{prefill.get('reasoning_content', start).strip()} {reply.get('reasoning_content', '')}"
+        return reply | {"content": before.lstrip() + reply["content"], "reasoning_content": reasoning.strip()}
     return prefill | reply | {"content": prefill["content"] + reply["content"]}
 
 

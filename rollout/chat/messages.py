@@ -1,6 +1,7 @@
 """Normalises agents' messages to the form that chat templates read."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
@@ -95,6 +96,11 @@ def _read_parts(content: Any, index: int) -> Message:
 def as_list(value: Any) -> Any:
     """Converts a numpy array, which is how pandas hands over a list."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a field is unset, which pandas spells as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _is_set(value: Any) -> bool:

@@ -12,12 +12,13 @@ from rollout.chat.special_tokens import unescape
 from rollout.chat.template import ChatTemplate
 from rollout.chat.tools import Schemas
 from rollout.reasoning import Tags, Thought, split_reasoning
-from rollout.records import Completion
+from rollout.records import Completion, ReplyParts
 
 ResponseTemplate = Mapping[str, Any]
 _MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
 # Their words are ordinary tokens, and so would stay when the special ones go.
 _HARMONY_HEADER = re.compile(r"(?:<\|start\|>|<\|channel\|>).{0,120}?(?:<\|message\|>|\Z)")
+_HARMONY_ANSWER = "<|channel|>final"
 
 
 class PromptEnd(NamedTuple):
@@ -29,12 +30,16 @@ class PromptEnd(NamedTuple):
 
 
 class Parsed(NamedTuple):
-    """A reply's parts. If a call is malformed, `fault` says how, and all but the reasoning is the answer."""
+    """A reply's parts. If a call is malformed, `fault` says how, and the call stays in `content`.
 
-    answer: str
+    `answer` is the part of the content that is graded.
+    """
+
+    content: str
     reasoning: str | None
     calls: Sequence[Call] = ()
     fault: str | None = None
+    answer: str = ""
 
 
 class ReplyReader(NamedTuple):
@@ -52,17 +57,18 @@ class ReplyReader(NamedTuple):
         """Without `tools`, whatever looks like a call is part of the answer."""
         text, end_token = self.template.tokens.decode(completion, prompt.token_ids, stops)
         opening = self.call_format.opening if self.call_format and tools else None
-        thought = split_reasoning(text, prompt.thought, opening)
-        plain = self._plain(Parsed(thought.rest, thought.reasoning))
-        if thought.is_cut and opening and completion.finish_reason == "stop" and opening.search(text):
-            return plain._replace(fault="end your reasoning before you make a call")
+        has_ended = completion.finish_reason == "stop"
+        thought = split_reasoning(text, prompt.thought, opening, has_ended)
+        unparsed = Parsed(thought.rest, thought.reasoning)
+        if thought.left_open and opening and has_ended and opening.search(text):
+            return self._plain(unparsed._replace(fault="end your reasoning before you make a call"))
         try:
-            parsed = self._parse(thought, text + end_token, prompt, tools)
+            parsed = self._parse(thought, text + end_token, prompt, tools, has_ended)
         except _MALFORMED as error:
-            return plain._replace(fault=unescape(str(error)) if tools else None)
-        return self._plain(parsed) if parsed and (tools or not parsed.calls) else plain
+            return self._plain(unparsed._replace(fault=unescape(str(error)) if tools else None))
+        return self._plain(parsed if parsed and (tools or not parsed.calls) else unparsed)
 
-    def _parse(self, thought: Thought, whole: str, prompt: PromptEnd, tools: Schemas) -> Parsed | None:
+    def _parse(self, thought: Thought, whole: str, prompt: PromptEnd, tools: Schemas, has_ended: bool) -> Parsed | None:
         if self.response_template:
             tokenizer = self.template.model.tokenizer
             message = tokenizer.parse_response(whole, self.response_template, prefix=prompt.text, tools=tools)
@@ -74,7 +80,7 @@ class ReplyReader(NamedTuple):
                 return None
         elif self.call_format and tools:
             reasoning = thought.reasoning
-            content, calls = self.call_format.parse(thought.rest)
+            content, calls = self.call_format.parse(thought.rest, has_ended)
         else:
             return None
         if len(calls) > 1 and not self.template.takes_parallel_calls:
@@ -82,16 +88,26 @@ class ReplyReader(NamedTuple):
         return Parsed(content.rstrip() if calls else content, reasoning, [_finished(call, tools) for call in calls])
 
     def _plain(self, parsed: Parsed) -> Parsed:
-        answer, tokens = parsed.answer, self.template.tokens
-        if "<|channel|>" in tokens.spellings.values() and _HARMONY_HEADER.search(answer):
-            answer = _HARMONY_HEADER.sub("\n", answer).strip()
-        reasoning = parsed.reasoning and tokens.as_plain_text(parsed.reasoning)
-        return parsed._replace(answer=tokens.as_plain_text(answer), reasoning=reasoning)
+        """Sets the answer, and removes the special tokens from every part."""
+        answer = parsed.content
+        if parsed.fault:
+            # Without a format, where the call starts is unknown.
+            call = self.call_format and self.call_format.opening.search(answer)
+            answer = answer[: call.start()].rstrip() if call else ""
+        answer = answer[max(0, answer.find(_HARMONY_ANSWER)) :]
+        reasoning = parsed.reasoning and self.template.tokens.as_plain_text(parsed.reasoning)
+        return parsed._replace(content=self._text(parsed.content), reasoning=reasoning, answer=self._text(answer))
+
+    def _text(self, text: str) -> str:
+        tokens = self.template.tokens
+        if _HARMONY_HEADER.search(text) and "<|channel|>" in tokens.spellings.values():
+            text = _HARMONY_HEADER.sub("\n", text).strip()
+        return tokens.as_plain_text(text)
 
 
 def as_message(parsed: Parsed, turn: int) -> Message:
     """Converts a parsed reply to an assistant message in OpenAI's format."""
-    message: Message = {"role": "assistant", "content": parsed.answer or (None if parsed.calls else "")}
+    message: Message = {"role": "assistant", "content": parsed.content or (None if parsed.calls else "")}
     if parsed.reasoning:
         message["reasoning_content"] = parsed.reasoning
     if parsed.calls:
@@ -109,7 +125,7 @@ def as_message(parsed: Parsed, turn: int) -> Message:
 
 def whole_message(completion: Completion) -> Message:
     """A reply as a message that is not parsed, unless its text alone would not show where the reasoning ends."""
-    if completion.answer == split_reasoning(completion.text).rest:
+    if completion.answer == ReplyParts.of(completion.text, completion.finish_reason).answer:
         return {"role": "assistant", "content": completion.text}
     return as_message(Parsed(completion.answer, completion.reasoning), 0)
 

@@ -8,12 +8,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from rollout.chat.messages import Message
+from rollout.chat.messages import Message, is_missing
 from rollout.chat.special_tokens import SpecialTokens
 from rollout.chat.tools import Schemas
 from rollout.errors import InputError, TemplateError, require
 from rollout.model import Model
-from rollout.reasoning import TAGS, THINK, Tags, open_thought
+from rollout.reasoning import TAGS, THINK, Tags, open_thought, split_reasoning
 
 Variables = Mapping[str, Any]
 # Texts to look for in a rendered example.
@@ -50,7 +50,7 @@ def read_variables(given: object) -> dict[str, Any]:
     if isinstance(given, str):
         with contextlib.suppress(ValueError, RecursionError):
             given = json.loads(given.strip() or "null")
-    if given is None:
+    if is_missing(given):
         return {}
     if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
         raise InputError(
@@ -86,24 +86,33 @@ class ChatTemplate:
             raise TemplateError(
                 f"{self.model.name} has no chat template: pass a chat_template, or give prompts as text"
             )
-        if ending == "continue" and (thought := self.prefilled_thought(messages[-1])):
+        if self._content_form is None:
+            raise TemplateError(
+                f"the chat template of {self.model.name} leaves out what the user says: pass another chat_template"
+            )
+        if ending == "continue" and (thought := self._prefilled_thought(messages[-1])):
             tags, prompt = thought[0], self.render(messages[:-1], tools, variables)
-            text: str = self._escape(thought[1])
+            text = tags.closing.join(self._escape(thought[1].split(tags.closing, 1)))
             return prompt + text.lstrip() if open_thought(prompt) else prompt + tags.opening + text
         if ending == "continue" and not messages[-1]["content"]:
             return self.render(messages[:-1], tools, variables)
         shaped = [self._shaped(message, index) for index, message in enumerate(self._with_one_system(messages))]
-        text = self._apply(self._escape(shaped), self._escape(tools), self._checked(variables or {}), ending)
-        return self.tokens.restore_marks(text)
+        escaped = self._escape([shaped, tools, self._checked(variables or {})])
+        return self.tokens.restore_marks(self._apply(escaped[0], escaped[1], escaped[2], ending))
 
-    def prefilled_thought(self, prefill: Message) -> tuple[Tags, str] | None:
-        """The tags and the start of the thought that a prefilled reply leaves open, if it does."""
+    def thought_left_open(self, prefill: Message) -> Tags | None:
+        """The tags of the thought that a prefilled reply ends in, if it does."""
+        thought = self._prefilled_thought(prefill)
+        return split_reasoning(thought[0].opening + thought[1] if thought else prefill["content"]).left_open
+
+    def _prefilled_thought(self, prefill: Message) -> tuple[Tags, str] | None:
+        """A prefill's thought tags and all that follows the first, where the template would not write them."""
         content = prefill["content"].lstrip()
-        if not content and "reasoning_content" in prefill:
+        if "reasoning_content" in prefill and not (content and self._continues_after_reasoning):
             tags = next((tags for tags in TAGS if tags.opening in self._source), THINK)
-            return tags, "\n" * (tags.opening[-1].isalpha() or tags == THINK) + prefill["reasoning_content"]
-        left_open = (tags for tags in TAGS if content.startswith(tags.opening) and tags.closing not in content)
-        return next(((tags, content.removeprefix(tags.opening)) for tags in left_open), None)
+            start = "\n" * (tags.opening[-1].isalpha() or tags == THINK)
+            return tags, start + prefill["reasoning_content"] + (tags.closing + content) * bool(content)
+        return next(((tags, content.removeprefix(tags.opening)) for tags in TAGS if content.startswith(tags[0])), None)
 
     @functools.cached_property
     def lists_tools(self) -> bool:
@@ -152,6 +161,22 @@ class ChatTemplate:
         """Whether it adds nothing but perhaps a start token, so that the user must have rendered the prompt."""
         text = self._example([{"role": "user", "content": MARKER}], None, "new turn")
         return text.removeprefix(self.model.tokenizer.bos_token or "").strip() == MARKER
+
+    @functools.cached_property
+    def _content_form(self) -> Literal["text", "parts"] | None:
+        """How it takes a message's content. Some vision models' templates render text as nothing."""
+        question, texts = QUESTION | {"content": MARKER}, []
+        for message in (question, _with_parts(question)):
+            with contextlib.suppress(TemplateError):
+                texts.append(self._run([message], None, {}, "none"))
+                if MARKER in texts[-1]:
+                    return "text" if message is question else "parts"
+        return None if texts else "text"
+
+    @functools.cached_property
+    def _continues_after_reasoning(self) -> bool:
+        reply = _reply("It is") | {"reasoning_content": MARKER, "thinking": MARKER}
+        return MARKER in self._example([QUESTION, reply], None, "continue")
 
     @functools.cached_property
     def _takes_empty_replies(self) -> bool:
@@ -239,6 +264,10 @@ class ChatTemplate:
             return ""
 
     def _apply(self, messages: list[Message], tools: Schemas, variables: Variables, ending: str) -> str:
+        shaped = list(map(_with_parts, messages)) if self._content_form == "parts" else messages
+        return self._run(shaped, tools, variables, ending)
+
+    def _run(self, messages: list[Message], tools: Schemas, variables: Variables, ending: str) -> str:
         import jinja2
 
         try:
@@ -259,6 +288,10 @@ class ChatTemplate:
 
 def _reply(content: str) -> Message:
     return {"role": "assistant", "content": content}
+
+
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _with_text_arguments(message: Message) -> Message:

@@ -68,8 +68,15 @@ def from_verl(compute_score: Callable[..., Any]) -> Reward:
 
 def _as_trl_completion(completion: Completion, prompt: object) -> object:
     if isinstance(completion, Conversation):
-        return completion.messages[completion.prompt_messages :]
+        return list(map(_with_thought, completion.messages[completion.prompt_messages :]))
     return completion.text if isinstance(prompt, str) else [{"role": "assistant", "content": completion.text}]
+
+
+def _with_thought(message: dict[str, Any]) -> dict[str, Any]:
+    """TRL's format and reasoning rewards look for the think tags in the content."""
+    if not (thought := message.get("reasoning_content")):
+        return message
+    return message | {"content": f"<think>\n{thought}\n</think>\n\n{message.get('content') or ''}"}
 
 
 def _accepted_keywords(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout.episodes.runner import EPISODE_TIMEOUT, copy_containers, total_reward
 from rollout.errors import require, suggest
-from rollout.records import Completion, Conversation, Group, ReplyParts, Trajectory, VersionSpan
+from rollout.records import Completion, Conversation, Group, ReplyParts, Row, Trajectory, VersionSpan
 from rollout.rewards.groups import GroupBarrier
 from rollout.rewards.values import Reward
 from rollout.runs.folder import SPLITS, part_number, part_split, saved_parts
@@ -106,7 +106,7 @@ def _last_turn(episode: Trajectory) -> Completion:
     turn_spans = tuple(VersionSpan(version, max(0, first - start), end - start) for version, first, end in spans)
     arrays = {name: array[start:] for name, array in row.arrays.items()}
     turn = row.token_ids[start:], row.logprobs[start:], row.text, row.finish_reason, turn_spans
-    last = Completion(*turn, arrays=arrays, _splitter=_saved_parts(episode, row.text))
+    last = Completion(*turn, arrays=arrays, _splitter=_saved_parts(episode, row))
     if not (episode.messages and episode.stop_reason):
         return last
     messages = copy_containers(list(episode.messages))
@@ -115,9 +115,9 @@ def _last_turn(episode: Trajectory) -> Completion:
     return Conversation.ending_in(last, messages, replies[-min(turns, len(replies))], episode.stop_reason)
 
 
-def _saved_parts(episode: Trajectory, text: str) -> ReplyParts | None:
+def _saved_parts(episode: Trajectory, row: Row) -> ReplyParts | None:
     """The parts of the last reply, where its message has them apart: `text` lacks any tags that are special tokens."""
-    if not episode.messages or (content := episode.messages[-1].get("content") or "").endswith(text):
+    if not episode.messages or (content := episode.messages[-1].get("content") or "").endswith(row.text):
         return None
-    parts = ReplyParts.of(content)
-    return ReplyParts(text, parts.answer, episode.messages[-1].get("reasoning_content", parts.reasoning))
+    parts = ReplyParts.of(content, row.finish_reason)
+    return ReplyParts(row.text, parts.answer, episode.messages[-1].get("reasoning_content", parts.reasoning))

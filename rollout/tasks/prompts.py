@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from rollout.chat.arguments import read_literal
-from rollout.chat.messages import as_list, prompt_messages, refuse_media
+from rollout.chat.messages import as_list, is_missing, prompt_messages, refuse_media
 from rollout.chat.tools import tool_schemas
 from rollout.errors import InputError, suggest
 from rollout.model import Messages
@@ -23,6 +23,7 @@ _MEDIA_NAME = re.compile(
 )
 _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|name|tool_calls|function_call)["']\s*:""")
 _OPENS_SCHEMAS = re.compile(r"\s*\[\s*\{")
+_TAKES_NULL = ("default", "const")
 _ROLE_KEY = re.compile(r"""["']role["']\s*:""")
 
 log = logging.getLogger(__name__)
@@ -99,9 +100,10 @@ def task_tools(task: Task) -> list[dict[str, Any]]:
             tools = read_literal(tools)
         except ValueError:
             raise InputError("field 'tools' looks like a list of schemas, but is not valid JSON") from None
-    if not tools or (isinstance(tools, str) and tools.strip() in ("", "[]")):
+    if is_missing(tools) or not tools or (isinstance(tools, str) and tools.strip() in ("", "[]")):
         return []
-    if not (isinstance(tools, list | tuple) and all(map(_is_schema, tools))):
+    tools = _without_nulls(tools)
+    if not (isinstance(tools, list) and all(map(_is_schema, tools))):
         _warn_that_tools_are_data()
         return []
     schemas = [{"type": "function", **tool} if "function" in tool else _with_function(tool) for tool in tools]
@@ -146,7 +148,17 @@ def _holds_media(value: Any) -> bool:
 
 
 def _is_schema(tool: Any) -> bool:
-    return isinstance(tool, Mapping) and ("function" in tool or "name" in tool)
+    if not isinstance(tool, Mapping):
+        return False
+    return "function" in tool or ("name" in tool and bool(tool.keys() & {"parameters", "input_schema", "description"}))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each schema the keys of all the others, as nulls that the model would see as parameters."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key in _TAKES_NULL}
+    value = as_list(value)
+    return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
 
 
 def _with_function(schema: Mapping[str, Any]) -> dict[str, Any]:

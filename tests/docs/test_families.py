@@ -1,7 +1,6 @@
 """Does what each row of the table of families says, on a tiny checkpoint."""
 
 import re
-import subprocess
 import threading
 
 import numpy as np
@@ -80,9 +79,6 @@ async def test_a_checked_update_on_the_embedded_engine(tmp_path, family, setting
     "family", [pytest.param(name, marks=[] if name == IN_CI else [pytest.mark.chaos]) for name in FAMILIES]
 )
 async def test_checked_updates_on_vllm(tmp_path, family):
-    python = engine_settings("vllm")["python"]
-    if FAMILIES[family].outer and subprocess.run([python, "-c", "import torchvision"], capture_output=True).returncode:
-        pytest.skip("vLLM imports torchvision for this family, and its environment has none")
     # A chunk must hold whole blocks of vLLM's cache.
     changes = {"attention_chunk_size": 128} if family.startswith("llama4") else {}
     model, dtype = build_family(tmp_path / "model", family, **changes), TABLE[family]["vLLM"]

@@ -45,7 +45,8 @@ def regex(pattern: str) -> Reward:
     def reward(task: Task, completion: Completion) -> float:
         compiled = re.compile(pattern, re.DOTALL)
         answer = completion.text if "think>" in pattern else completion.answer
-        matches = list(compiled.finditer(answer)) if answer.strip() else []
+        has_answer = answer.strip() or completion.reasoning is None
+        matches = list(compiled.finditer(answer)) if has_answer else []
         if not compiled.groups:
             return float(bool(matches))
         return float(_is_answer((matches[-1][1] or "") if matches else "", task))

@@ -113,9 +113,24 @@ async def test_a_call_to_a_tasks_tool_that_has_no_function_is_not_the_models_fau
     assert "no function of that name" in episode.error
 
 
-@pytest.mark.parametrize("tools", [["hammer"], "a saw", [{"size": 3}], None, [], ""])
+@pytest.mark.parametrize("tools", [["hammer"], "a saw", [{"name": "saw"}], None, float("nan"), [], ""])
 def test_tools_that_are_not_schemas_are_data(tools):
     assert task_tools({"tools": tools}) == []
+
+
+def test_a_schema_from_parquet_lacks_the_parameters_of_the_others():
+    def schema(**properties):
+        return {"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}
+
+    stored = schema(a={"type": "string", "enum": None, "default": None}, b=None)
+    assert task_tools({"tools": [stored]}) == [schema(a={"type": "string", "default": None})]
+
+
+async def test_a_template_that_leaves_out_the_users_text_is_refused(scripted):
+    episode = await (await scripted("{% for message in messages %}{{ message.text }}{% endfor %}Go")).play(
+        single_turn(None)
+    )
+    assert "leaves out what the user says" in episode.error
 
 
 @pytest.mark.parametrize(

@@ -322,6 +322,9 @@ async def test_no_message_can_forge_a_token(with_template, name):
         ("qwen3_6", "The sum is", " 42", "</think>\n\nThe sum is", None, " 42"),
         ("qwen3", "<think>\nFirst,", " add.</think>42", "assistant\n<think>\nFirst,", "add.", "42"),
         ("qwen3_6", "<think>\nFirst,", " maybe 42", "assistant\n<think>\nFirst,", "maybe 42", ""),
+        ("qwen2_5", "Well.\n<think>First,", " maybe 42", "Well.\n<think>First,", "maybe 42", ""),
+        ("glm4_7", "<think>Add.</think>It is", " 42", "<|assistant|><think>Add.</think>It is", None, " 42"),
+        ("deepseek_r1_distill", "<think>Add.</think>It is", " 42", "<think>\nAdd.</think>It is", None, " 42"),
         ("gptoss", "The sum is", " 42", "final<|message|>The sum is", None, " 42"),
     ],
 )
@@ -352,3 +355,23 @@ async def test_trls_response_templates_pass_the_proof(with_template, name):
     episode = await engine.play(single_turn(None), {"prompt": [SYSTEM, user("Go.")], "tools": TOOLS})
     assert episode.messages[-1]["tool_calls"][0]["function"]["arguments"] == {"count": 3, "exact": False, "text": "7"}
     assert core_of(engine.client).codec.call_reader().name == "response_template"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "glm4_7", "gemma4", "deepseekv3_v5", "gptoss", "qwen2_5"])
+async def test_a_prefill_keeps_its_reasoning(with_template, name):
+    engine = await with_template(template_text(name))
+    ids = await engine.client.encode([user("Go."), {"role": "assistant", "content": "It is", "thinking": "Add."}])
+    assert re.search(r"Add\.\s*<.*It is\Z", engine.tokenizer.decode(ids), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "idefics3", "llava_next"])
+async def test_a_template_that_reads_only_parts_is_given_parts(with_template, name):
+    engine = await with_template(template_text(name))
+    assert "Go." in engine.tokenizer.decode(await engine.client.encode([user("Go.")]))
+
+
+async def test_harmonys_answer_is_its_final_channel(with_template):
+    engine, seen = await with_template(template_text("gptoss")), []
+    engine.say_tokens(f"<|channel|>commentary<|message|>Maybe 17.{THEN_FINAL}42<|return|>")
+    await engine.play(single_turn(lambda task, completion: seen.append(completion.answer) or 0))
+    assert seen == ["42"]

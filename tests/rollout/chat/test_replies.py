@@ -33,7 +33,10 @@ LEAVES_CALLS_AS_TEXT = templates.CHATML.replace("message.tool_calls or []", "[]"
         ("<think></think>42", "", "42"),
         ("a</think>42", "a", "42"),
         ("So <think>a</think>4<think>b</think>2", "a\n\nb", "So 42"),
-        ("<think>a</think>42<think>or 17", "a\n\nor 17", ""),
+        ("<think>a</think>42\n<think>or 17", "a\n\nor 17", ""),
+        ("The <think> tag opens it. 42", None, "The <think> tag opens it. 42"),
+        ("<think>End with `</think>`, so 17</think>42", "End with `</think>`, so 17", "42"),
+        ('<think>Say "a"</think>"a"', 'Say "a"', '"a"'),
         ("<think>a</think>Write `<think>` first, and </think> last", "a", "Write `<think>` first, and </think> last"),
         ("reply.split('</think>')", None, "reply.split('</think>')"),
     ],
@@ -50,6 +53,7 @@ async def test_the_parts_survive_copies_and_follow_a_new_text(with_template):
     pickled = pickle.loads(pickle.dumps(completion))
     assert completion.text == dataclasses.asdict(completion)["text"] == "1742" and len(pickle.dumps(completion)) < 2000
     assert [one.answer for one in (completion, pickled, copy.deepcopy(completion))] == ["42"] * 3
+    assert '"1742"' in json.dumps(dataclasses.asdict(completion), default=np.ndarray.tolist)
     assert [dataclasses.replace(one, text="7").answer for one in (completion, pickled)] == ["7"] * 2
 
 
@@ -148,7 +152,13 @@ async def test_a_stop_string_may_take_the_place_of_a_calls_last_tag(scripted):
         ({"type": "string"}, 7, "7"),
         ({"type": "string", "nullable": True}, BareText("None"), None),
         ({"type": "string", "nullable": True}, "None", "None"),
+        ({"type": "string"}, 1.10, 1.1),
         ({"type": "integer"}, "7", 7),
+        ({"type": "integer"}, 2.0, 2),
+        ({"type": "int"}, BareText("7"), 7),
+        ({"type": "List[int]"}, BareText("[7]"), [7]),
+        ({"type": "array", "items": {"$ref": "#/$defs/Zip"}}, BareText("[12345]"), ["12345"]),
+        ({"type": "object", "properties": {"b": {"type": "number"}}}, {"b": "1.5", "c": "2"}, {"b": 1.5, "c": "2"}),
         ({"type": "integer"}, BareText("7.0"), 7),
         ({"type": "integer"}, BareText("7.5"), "7.5"),
         ({"type": "integer"}, BareText("true"), "true"),
@@ -169,6 +179,35 @@ def test_arguments_get_the_schemas_types(schema, value, expected):
 
 
 def test_mistrals_older_list_of_calls_is_read():
-    mistral = next(call_format for call_format in CALL_FORMATS if call_format.name == "Mistral")
     text = '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}, {"name": "g", "arguments": {}}]'
-    assert mistral.parse(text) == ("", [("f", {"a": 1}), ("g", {})])
+    assert format_named("Mistral").parse(text) == ("", [("f", {"a": 1}), ("g", {})])
+
+
+def format_named(name):
+    return next(call_format for call_format in CALL_FORMATS if call_format.name == name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "has_ended"),
+    [
+        ("Qwen XML", "<function=f>\n<parameter=a>\n1\n<parameter=b>\n2\n</parameter>\n</function>", True),
+        ("GLM XML", "f<arg_key>a</arg_key><arg_value>1<arg_key>b</arg_key><arg_value>2</arg_value></tool_call>", True),
+        ("GLM XML", "f<arg_key>a</arg_key><arg_value>1</arg_value>", False),
+        ("GLM XML", "look_", False),
+        ("Hermes", '{"name": "f", "args": {"a": 1}}</tool_call>', True),
+    ],
+)
+def test_a_call_that_would_lose_an_argument_is_malformed(name, text, has_ended):
+    with pytest.raises(ValueError, match=r"expected|must"):
+        format_named(name).parse(f"<tool_call>{text}", has_ended)
+
+
+def test_an_answer_in_broken_json_is_no_llama_call():
+    assert format_named("Llama").parse('{"name": "Ada", "age": }') == ('{"name": "Ada", "age": }', [])
+
+
+async def test_a_malformed_call_stays_in_the_message_and_out_of_the_answer(scripted):
+    engine, seen = await scripted(), []
+    engine.say(text := 'So. <tool_call>{"name": "add", "arguments": {"a": 42', end=None)
+    episode = await engine.play(tool_loop(lambda task, conversation: seen.append(conversation.answer) or 0, [add]))
+    assert (episode.messages[-1]["content"], seen) == (text, ["So."])

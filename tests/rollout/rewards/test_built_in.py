@@ -102,8 +102,8 @@ def test_every_reward_grades_the_answer_and_not_the_reasoning(name):
     assert [load_reward(name)({"answer": "7"}, completion(text=text)) for text in replies] == [1, 0, 0, 0]
 
 
-def test_an_empty_answer_scores_0_even_where_the_pattern_allows_it():
-    assert [rewards.regex(".*")({}, completion(text=text)) for text in ("a", " ", "<think>a")] == [1, 0, 0]
+def test_a_thought_without_an_answer_scores_0_even_where_the_pattern_allows_it():
+    assert [rewards.regex(".*")({}, completion(text=text)) for text in ("a", " ", "<think>a")] == [1, 1, 0]
 
 
 def test_exact_takes_a_small_float_in_either_spelling():

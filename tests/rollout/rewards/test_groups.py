@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from rollout import Stream, collect, rewards, single_turn
+from rollout import Conversation, Stream, collect, rewards, single_turn
+from tests.support.trajectories import completion
 
 TASK = {"prompt": "one", "answer": "text"}
 
@@ -124,6 +125,13 @@ async def test_trl_functions_get_their_keywords_and_give_named_parts(client, pro
     agent = single_turn(rewards.from_trl(right, elsewhere, weights=[2, 1]))
     assert [e.reward_parts for e in (await collect(client, agent, tasks, group_size=2))[0]] == [{"right": 2}] * 2
     assert (await collect(client, single_turn(rewards.from_trl(elsewhere)), tasks))[0][0].status == "failed"
+
+
+async def test_a_trl_function_finds_a_conversations_thought_in_its_content():
+    reply = {"role": "assistant", "content": "42", "reasoning_content": "So."}
+    conversation, seen = Conversation.ending_in(completion(text="42"), [{"role": "user"}, reply], 1, "answered"), []
+    await rewards.from_trl(lambda completions: seen.extend(completions) or [0])(TASK, [conversation])
+    assert seen[0][0]["content"] == "<think>\nSo.\n</think>\n\n42"
 
 
 async def test_a_verl_function_gives_only_its_score(client):
