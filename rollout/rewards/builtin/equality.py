@@ -3,6 +3,7 @@
 math-verify's own comparison rounds to six decimals, and reads only the last side of an equation.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
@@ -18,6 +19,12 @@ FLOAT_DIGITS = 15
 # Irrational numbers that agree to this many digits are equal.
 EXACT_DIGITS = 500
 
+# SymPy's ways of saying that an operation makes no sense for what the model wrote.
+_SENSELESS = (TypeError, ValueError, AttributeError, ArithmeticError, NotImplementedError, RecursionError)
+# Text, the name of a set, a command or a letter.
+_TOKEN = re.compile(r"\\(?:text[a-z]*|mathbb|begin|end) ?\{[^{}]*\}|\\?(?:(?<=\\)[a-zA-Z]+|[a-zA-Z])")
+# The parser gives these no meaning of their own.
+_PLAIN_LETTERS = "abcfghjklmnpqrsuvwyz"
 _PERCENT = sympy.UnevaluatedExpr(sympy.Rational(1, 100))
 # Its list of units would turn 2ab into 2.
 _NORMALIZATION = LatexNormalizationConfig(basic_latex=True, units=False, malformed_operators=True, boxed="none")
@@ -26,7 +33,7 @@ _EXTRACTION = [LatexExtractionConfig(boxed_match_priority=-1, normalization_conf
 
 def are_equal(expected: str, given: str) -> bool:
     """Whether two pieces of LaTeX have the same value. What cannot be parsed equals nothing."""
-    first, second = _parsed(expected), _parsed(given)
+    first, second = map(_parsed, _with_capitals_renamed(expected, given))
     if first is None or second is None:
         return False
     # Both (1, 2) and {1, 2} may be written as 1, 2, but neither as the other.
@@ -37,9 +44,27 @@ def are_equal(expected: str, given: str) -> bool:
     decimals = [Decimal(digits) for digits in re.findall(r"\d+\.\d+", f"{expected} {given}")]
     try:
         return _Comparison(decimals).equal(first, second)
-    except (TypeError, ValueError, AttributeError, ArithmeticError, NotImplementedError, RecursionError):
-        # SymPy's ways of saying that an operation makes no sense for what the model wrote.
+    except _SENSELESS:
         return False
+
+
+def is_restated(value: str, other: str, scale: float) -> bool:
+    """Whether `other` is the number `value` times `scale`: exactly, or rounded to at least two digits."""
+    try:
+        first, second = (float(_parsed(latex).evalf()) for latex in (value, other))
+    except _SENSELESS:
+        return False
+    written = re.fullmatch(r"-?(?=[0.]*[1-9]\.?\d)\d+\.?(\d*)", other)
+    return math.isclose(first * scale, second, abs_tol=0.5 * 0.1 ** len(written[1]) if written else 0)
+
+
+def _with_capitals_renamed(*answers: str) -> list[str]:
+    """The parser folds case, so where both R and r occur, R becomes a letter that is not in use."""
+    tokens = set(_TOKEN.findall(" ".join(answers)))
+    capitals = sorted(token for token in tokens if token != token.lower() and token.lower() in tokens)
+    spare = [letter for letter in _PLAIN_LETTERS if not {letter, letter.upper()} & tokens]
+    names = {capital: f" {letter}" for capital, letter in zip(capitals, spare, strict=False)}
+    return [_TOKEN.sub(lambda found: names.get(found[0], found[0]), answer) for answer in answers]
 
 
 def _parsed(latex: str) -> Any:
@@ -83,6 +108,10 @@ class _Comparison:
     def _equal_to_equation(self, expected: list[Any], given: list[Any]) -> bool:
         numbers = [side for side in given if getattr(side, "is_number", False)]
         if not all(self._is_about(numbers[0], other) for other in numbers[1:]):
+            return False
+        # 2x = 10 is still to be solved, whereas a + b = 5 names what a question asked for.
+        is_unsolved = numbers and not any(map(_is_name, given)) and any(len(side.free_symbols) == 1 for side in given)
+        if is_unsolved and (len(expected) == 1 or _is_name(expected[0])):
             return False
         if len(expected) == 1:
             return any(self.equal(expected[0], side) for side in numbers or given[-1:])

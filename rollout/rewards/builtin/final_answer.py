@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rollout.rewards.builtin.notation import ALTERNATIVE, FUNCTIONS, SCALES, UNITS, with_ascii_symbols
+from rollout.rewards.builtin.notation import ALTERNATIVE, FUNCTIONS, SCALES, as_words, known_unit, with_ascii_symbols
 
 # Values that are further apart than this many characters belong to different statements.
 NEARBY = 60
 
 _MASK = "\0"
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
+_EMPTY_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{\s*\}")
 _BRACE = re.compile(r"\\.|[{}]")
 _ANNOUNCEMENT = re.compile(
     r"(?:\banswers?\b(?: (?:to|for) [^.\n:]{1,60}?)? (?:is|are|(?:would|should|must|will) be)\b[ :]*"
@@ -18,6 +19,12 @@ _ANNOUNCEMENT = re.compile(
     r"|^####(?= *[-$\d.,/]+ *$)|\\boxed(?= +\w))\s*",
     re.IGNORECASE | re.MULTILINE,
 )
+# "This answer is correct because" and "Check the answer:" speak of an answer that was given before.
+_APPROVES = re.compile(
+    r"(?:[a-z]+ly |indeed |also )?(?:correct|right|valid|reasonable|plausible|consistent|unique"
+    r"|verified|confirmed|supported|obtained|found|derived|based|because)\b"
+)
+_CHECKS = re.compile(r"\b(?:check|verify|confirm)(?:ing)? (?:the|this|our|my) $", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<!\b[ap]\.m)[.?!](?=\s|$)|\n")
 _DELIMITED = re.compile(
     r"""
@@ -42,16 +49,24 @@ _BARE = re.compile(
 _LOOSE_START = re.compile(r"(?:[\s+*/^_=|&),\]]|- |[aAIx] (?=[\d$(])|\\(?:times|approx)\b)+")
 _LOOSE_END = re.compile(r"(?:[-\s+*/^_=<>|&(\[,$]| [aAI]|\\times)$")
 _ASIDE = re.compile(r"(?<=[\d%]) \([^()]*(?:\) *)?$")
-_NEXT_WORD = re.compile(r" ?((?:square |sq |cubic )?([a-zA-Z]+(?:\.m\b)?)(?:/[a-z]+)?(?:\^\{?\d\}?)?)")
+_NEXT_WORD = re.compile(
+    r"(?P<closing>\$|\\\))? ?(?P<unit>\\?%|(?:square |sq |cubic )?(?P<word>[a-zA-Z]+(?:\.m\b)?)"
+    r"(?:(?:/| per )[a-z]+)?(?:\^\{?-?\d\}?| (?:squared|cubed|[CF]|Celsius|Fahrenheit)\b)?)"
+)
 # All of the text between two alternatives, as in "17 apples, or maybe it is 42". Not "3 or more people pay 42".
 _OFFERS_ANOTHER = re.compile(
     rf"(?: ?[a-z]+){{0,2}}\W*(?:(?:but|it|that|the answer) )*(?:{ALTERNATIVE}|could|might|may)\b"
-    rf"(?:\W|\b(?:{ALTERNATIVE}|it|s|that|the|answer|is|could|might|may|also|be|even|else|about|so|[a-z] ?=))*",
+    rf"(?:\W|\b(?:{ALTERNATIVE}|it|s|that|the|answer|is|could|might|may|also|be|even|else|so|[a-z] ?="
+    r"|about|approximately|roughly|around|option|choice))*",
     re.IGNORECASE,
 )
+_OTHER_WORD = re.compile(rf"(?:\W*\b(?:{ALTERNATIVE}))+ ([a-z]+) *(?:[.?!)\n]|$)", re.IGNORECASE)
 _SEPARATOR = re.compile(r"\\[()\[\],; ]|\\q?quad|[$ ]")
 _CALCULATION = re.compile(r"\d[^=]*[-+*/x][^=]*\d *=")
 _CORRECTS = re.compile(r"\b(?:no|sorry|wait|actually|mistake|wrong|rather|instead|correction)\b", re.IGNORECASE)
+_CONCLUDES = re.compile(r"\b(?:then|so|thus|hence|therefore|finally|total|altogether)\b", re.IGNORECASE)
+_CONDITION = re.compile(r"(?: [a-z]+)?(?:\\text\{|\\quad|[ $,()\\])*(if|when|unless|otherwise|for)\b")
+_BULLET = re.compile(r" *[-*+\u2022] ")
 _DENIES = re.compile(
     r"(?:(?:\bnot|n't|\bnever|\bcannot)(?: be| equal(?: to)?)?|\bis (?:more|less|greater|smaller) than) *(?:\$|\\\()?$",
     re.IGNORECASE,
@@ -66,7 +81,7 @@ class _Value(NamedTuple):
 
 
 def final_values(reply: str) -> list[str]:
-    """The reply's final answer, or several where it lists values or hedges between them.
+    """The reply's final answer, or several, boxes first, where it lists values or hedges between them.
 
     That is its last box, else what it last announces as the answer, else its last piece of mathematics.
     """
@@ -82,14 +97,17 @@ def final_values(reply: str) -> list[str]:
         first -= 1
     while last + 1 < len(values) and _are_listed(text, values[last], values[last + 1]):
         last += 1
-    return [value.text for value in values[first : last + 1]]
+    offered = sorted({*values[first : last + 1], *_other_cases(text, values, values[chosen])}, key=_boxes_first)
+    return [*(value.text for value in offered), *_other_words(text, values[last])]
 
 
 def final_words(reply: str) -> str:
     """For an answer that is a word or a choice: the sentence that the reply last announces, or else its last line."""
     text = _plain(reply).strip()
-    if announcements := list(_ANNOUNCEMENT.finditer(text)):
-        return text[announcements[-1].end() :].partition("\n")[0]
+    # A word that approves may itself be the answer.
+    if announcements := _announcements(text) or list(_ANNOUNCEMENT.finditer(text)):
+        rest = re.sub(rf"\n\s*(?=(?:{ALTERNATIVE})\b)", " ", text[announcements[-1].end() :], flags=re.IGNORECASE)
+        return rest.partition("\n")[0]
     return text.rpartition("\n")[2]
 
 
@@ -102,6 +120,12 @@ def offers_another(between: str) -> bool:
     return len(between) <= NEARBY and bool(_OFFERS_ANOTHER.fullmatch(between))
 
 
+def other_choices(text: str, end: int) -> list[str]:
+    """The letters of choices that are offered as alternatives to an answer that ends at `end`."""
+    after = text[end : end + NEARBY]
+    return [found[0] for found in re.finditer(r"\b[A-H]\b(?! ?=)", after) if offers_another(after[: found.start()])]
+
+
 def is_denied(text: str, start: int) -> bool:
     return bool(_DENIES.search(text[max(0, start - NEARBY) : start]))
 
@@ -112,15 +136,24 @@ def _plain(reply: str) -> str:
     reply = re.sub(r"\\text\{ *(or|and) *\}", r" \1 ", reply)
     # Markdown's quotes and numbered lists.
     reply = re.sub(r"^ {0,8}(?:> |\d{1,2}[.)] (?=[a-zA-Z*]{2}.*\n))", "", reply, flags=re.MULTILINE)
+    reply = re.sub(r"^ {0,8}\d{1,2}[.)] (?=[\d$\\]|-\d)", "- ", reply, flags=re.MULTILINE)
     _, tag, tagged = reply.rpartition("<answer>")
     if tag and (tagged := tagged.partition("</answer>")[0].strip()):
         reply = f"Answer: {tagged}"
     return with_ascii_symbols(re.sub(r"(?<![\w)])\*\*|\*\*(?![\d(])|`", "", reply))
 
 
+def _announcements(text: str, start: int = 0) -> list[re.Match[str]]:
+    return [
+        found
+        for found in _ANNOUNCEMENT.finditer(text, start)
+        if not (_APPROVES.match(text, found.end()) or _CHECKS.search(text, found.start() - NEARBY, found.start()))
+    ]
+
+
 def _choose(text: str, values: list[_Value]) -> int | None:
     box = max((index for index, value in enumerate(values) if value.is_boxed), default=None)
-    for announcement in reversed(list(_ANNOUNCEMENT.finditer(text, 0 if box is None else values[box].end))):
+    for announcement in reversed(_announcements(text, 0 if box is None else values[box].end)):
         start = announcement.end()
         end = found.start() if (found := _SENTENCE_END.search(text, start)) else len(text)
         inside = [index for index, value in enumerate(values) if start < value.end and value.start <= end]
@@ -138,7 +171,46 @@ def _choose(text: str, values: list[_Value]) -> int | None:
             return inside[-1 if len(words) > 1 or "".join(words).istitle() else 0]
     if box is not None or has_box(text):
         return box
-    return max((index for index, value in enumerate(values) if not is_denied(text, value.start)), default=None)
+    # What comes before an empty box is only the way to an answer that was not given.
+    start = max((found.end() for found in _EMPTY_BOX.finditer(text)), default=0)
+    stated = (index for index, value in enumerate(values) if value.end > start and not is_denied(text, value.start))
+    return max(stated, default=None)
+
+
+def _boxes_first(value: _Value) -> tuple[bool, int]:
+    return not value.is_boxed, value.start
+
+
+def _other_words(text: str, value: _Value) -> list[str]:
+    """The alternatives to a boxed choice or word, which are no mathematics and so not among the values."""
+    words = as_words(value.text)
+    if re.match(r"\(?[A-H]\b", words):
+        return other_choices(text, value.end)
+    found = _OTHER_WORD.match(text, value.end) if words.isalpha() else None
+    return [found[1]] if found else []
+
+
+def _other_cases(text: str, values: list[_Value], chosen: _Value) -> Iterator[_Value]:
+    """Where the answer holds under a condition, the values that hold under others: "17 if even, 42 if odd"."""
+    for value in values if _is_case(text, chosen) else ():
+        start, end = min(value.end, chosen.end), max(value.start, chosen.start)
+        if end - start <= NEARBY and _is_case(text, value) and not _CORRECTS.search(text, start, end):
+            yield value
+
+
+def _is_case(text: str, value: _Value) -> bool:
+    before = text[max(0, value.start - NEARBY) : value.start]
+    after = _CONDITION.match(text, value.end)
+    # The steps of a solution have "for" and a leading "if" too, so those count only for boxes.
+    if value.is_boxed and (after or re.search(r"\bif\b[^.\n]*$", before, re.IGNORECASE)):
+        return True
+    return bool((after and after[1] != "for") or re.search(r"\b(?:else|otherwise)\W*$", before, re.IGNORECASE))
+
+
+def _around(text: str, value: _Value) -> tuple[str, str]:
+    """The rest of a value's line, with what the value equals."""
+    before, after = text[: value.start].rpartition("\n")[2], text[value.end :].partition("\n")[0]
+    return before + value.text.rpartition("=")[0], after.strip(" ,;.")
 
 
 def _are_listed(text: str, first: _Value, second: _Value) -> bool:
@@ -148,10 +220,14 @@ def _are_listed(text: str, first: _Value, second: _Value) -> bool:
     if offers_another(between):
         # Not "half as long, or 6/2 = 3".
         return not _CALCULATION.match(text, second.start, second.end)
+    # Bullets that differ in nothing but their values are no steps of a solution.
+    if "\n" in between and (line := _around(text, first)) == _around(text, second) and _BULLET.match(line[0]):
+        return True
     separator = _SEPARATOR.sub("", between)
     if first.is_boxed and second.is_boxed:
         words = re.findall(r"[a-z]{2,}", re.sub(r"\\[a-z]+", "", between.lower()))
-        return not words or (bool({"and", "or"} & {*words}) and not _CORRECTS.search(between))
+        is_joined = "or" in words or ("and" in words and not _CONCLUDES.search(between))
+        return not words or (is_joined and not _CORRECTS.search(between))
     if first.is_boxed or second.is_boxed:
         return False
     if separator == "to":
@@ -231,9 +307,19 @@ def _bare_values(text: str, start: int, end: int) -> Iterator[_Value]:
 
 def _with_unit(text: str, value: _Value) -> _Value:
     """Takes in a unit, or a word such as "million", that follows the value."""
-    if found := _NEXT_WORD.match(text, value.end):
-        word = found[2].lower().replace(".", "")
-        # A box holds the whole answer: "\boxed{5} million" answers a question about millions.
-        if word in UNITS or word == "percent" or (word in (*SCALES, "squared", "cubed") and not value.is_boxed):
-            return value._replace(text=f"{value.text} {found[1]}", end=found.end())
-    return value
+    found = _NEXT_WORD.match(text, value.end)
+    if not found or (found["closing"] and not value.is_boxed):
+        return value
+    unit, word = found["unit"], found["word"]
+    if not word:
+        # A box holds the whole answer, and 0.5% would no longer equal it.
+        is_taken = not (value.text.startswith(("0.", ".")) or "%" in value.text)
+    elif is_taken := bool(known_unit(word)):
+        # Outside of a box or delimiters, a letter is prose and no variable.
+        if value.is_boxed or text.endswith(("$", r"\)", r"\]"), 0, value.end):
+            unit = rf"\text{{ {unit}}}"
+    else:
+        # "\boxed{5} million" answers a question about millions.
+        is_taken = word.lower() == "percent" or (word.lower() in (*SCALES, "squared", "cubed") and not value.is_boxed)
+        unit = word
+    return value._replace(text=f"{value.text} {unit}", end=found.end()) if is_taken else value

@@ -1,5 +1,6 @@
 """Rewrites the many spellings of one answer as LaTeX that math-verify reads, and takes its unit off."""
 
+import math
 import re
 from decimal import Decimal
 
@@ -7,17 +8,27 @@ _UNIT_SPELLINGS = (
     *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre"),
     *("inch inches", "ft foot feet", "yd yard", "mi mile", "mph", "kph kmph"),
     *("mg milligram", "g gram", "kg kilogram", "lb pound", "oz ounce", "ton tonne"),
-    *("ml milliliter millilitre", "l liter litre", "gal gallon"),
+    *("ml milliliter millilitre", "l L liter litre", "gal gallon"),
     *("ms millisecond", "s sec second", "min minute", "h hr hour", "day", "week", "month", "yr year", "am", "pm"),
-    *("dollar usd", "cent", "euro", "deg degree", "rad radian", "j joule", "kj", "n newton", "w watt", "v volt"),
+    *("dollar usd", "cent", "euro", "deg degree", "rad radian", "J joule", "kj", "N newton", "W watt", "V volt"),
+    *("C celsius", "F fahrenheit", "K kelvin", "hz hertz", "khz", "mhz", "pa pascal", "kpa", "kw", "mev", "mb", "gb"),
 )
-# Each spelling, with the one that stands for its unit.
+# Each spelling, with the one that stands for its unit. Only a single letter has a case.
 UNITS = {
     form: spellings.split()[0]
     for spellings in _UNIT_SPELLINGS
     for word in spellings.split()
     for form in ((word, f"{word}s") if len(word) > 1 else (word,))
 }
+# Only to tell a restated answer from a second guess.
+_SIZES = {
+    "mm": 1e-3, "cm": 0.01, "km": 1e3, "inch": 0.0254, "ft": 0.3048, "yd": 0.9144, "mi": 1609.344,
+    "mg": 1e-6, "g": 1e-3, "lb": 0.45359237, "oz": 0.45359237 / 16, "ml": 1e-6, "l": 1e-3, "gal": 3.785411784e-3,
+    "ms": 1e-3, "min": 60, "h": 3600, "day": 86400, "week": 604800, "month": 2628000, "yr": 31536000,
+    "cent": 0.01, "deg": math.pi / 180, "kj": 1e3, "kw": 1e3, "kpa": 1e3, "khz": 1e3, "mhz": 1e6,
+}  # fmt: skip
+# Each known unit after a value, with its power.
+Unit = tuple[tuple[str, int], ...]
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|log|ln|exp"
 # Words that offer another answer.
@@ -76,7 +87,7 @@ _REWRITES = (
     (r"<=", r"\\le "),
     (r">=", r"\\ge "),
     (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
-    (r"(?<=\d) x (?=\d)", r" \\times "),
+    (r"(?<=\d)( ?)x\1(?=\.?\d)", r" \\times "),
     (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1 "),
     (r"\\sqrt *\(([^()]*)\)|\\sqrt +(\d+)", r"\\sqrt{\1\2}"),
     (r"\^ ?(-?\d+(?:\.\d+)?)", r"^{\1}"),
@@ -96,7 +107,20 @@ _TEXT_UNIT = re.compile(
     rf"(?: ?(?:/|\\cdot)? ?\\(?:text|textrm|mathrm|mbox) ?\{{(?:[^{{}}\d^]|\^\{{-?\d\}})*\}}{_POWER})+$"
 )
 _WORD_UNIT = re.compile(rf"(?:(?<=[\d}}%])|(?<=\\pi))( *)([a-zA-Z]+(?:\.m)?){_POWER}(?:[ /][a-zA-Z]+{_POWER})*$")
-_DEGREES = re.compile(r" ?(?:\^ ?\{? ?\\circ ?\}?|\\degree) ?(?:[CF]|\\(?:text|mathrm)\{ ?[CF]\})?$")
+_DEGREES = re.compile(
+    r" ?(?:\^ ?\{? ?\\circ ?\}?|\\degree) ?(?:(?:\\(?:text|mathrm)\{ ?)?([CF]|Celsius|Fahrenheit)\}?)?$"
+)
+_NOUN = re.compile(r"[a-zA-Z][a-z]{3,}|[A-Z]{2,}s")
+# Symbols of units that are as common as variables: mg is a weight, and ml^2 a moment of inertia.
+_LIKE_VARIABLES = re.compile(r"(?:[a-z]|mg|ml(?=\^))\b(?!\.m)", re.IGNORECASE)
+# They are a unit after a plain number and a space, in the forms that units take: 5 m/s^2, but not 6 s^2 or 2 m g.
+_PLAIN_NUMBER = re.compile(r"(?:^|[=,]) ?-?[\d./]+(?: *(?:\\times|\\cdot|\*) *10\^\{[-+]?\d+\})? +$")
+_LETTER = "[ghlmsACFJKLNVW]"
+_SYMBOL_UNIT = re.compile(
+    rf"(?:mg|m{_POWER}|{_LETTER})(?:/(?:{_LETTER}|[a-zA-Z]{{2,}}){_POWER}|(?: [a-z]+)?\^\{{-\d\}}| of| [a-z]{{3,}})*"
+)
+_FACTOR = re.compile(r"(?:(square|sq|cubic) )?([a-zA-Z]+)(?: ?\^(-?\d)| (squared|cubed))?")
+_POWER_WORDS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cubed": 3}
 
 
 def with_ascii_symbols(text: str) -> str:
@@ -136,32 +160,57 @@ def with_power_applied(latex: str) -> str:
     return found[1] + _scaled(found[2], int(found[3])) if found else latex
 
 
-def split_unit(latex: str) -> tuple[str, tuple[str, ...]]:
-    """The value, and the known units after it. Other words after a value, such as "apples", are dropped."""
+def split_unit(latex: str, beside: Unit = ()) -> tuple[str, Unit]:
+    """The value, and the known units after it. Other words after a value, such as "apples", are dropped.
+
+    Letters that could be variables stay in the value, unless they spell `beside`, the unit of the other answer.
+    """
     if (found := _DEGREES.search(latex)) and found.start():
-        return latex[: found.start()], ("deg",)
+        return latex[: found.start()], _unit(f"deg {found[1] or ''}")
     found = _TEXT_UNIT.search(latex)
-    if not (found and re.search(r"\d|\\pi", latex[: found.start()])):
-        found = _WORD_UNIT.search(latex)
-        if not (found and _is_unit(found[2], is_apart=bool(found[1]))):
-            return latex, ()
+    if found and re.search(r"\d|\\pi", latex[: found.start()]):
+        value = latex[: found.start()]
+    elif (found := _WORD_UNIT.search(latex)) and _is_unit(found, beside):
+        # The terms of a calculation have it too, as in 40 m + 2 m = 42 m.
+        value = re.sub(rf"(?<=\d) {re.escape(found[2])}\b{_POWER}(?=.*=)", "", latex[: found.start()])
+    else:
+        return latex, ()
     words = as_words(found[0]).lower().replace(".", "")
     if _NO_UNIT.search(words) or words in ("i", "e"):
         return latex, ()
-    known = [UNITS[word] for word in re.findall("[a-z]+", words) if word in UNITS] or re.findall("^[a-z]$", words)
-    spelt = {"mph": ("mi", "h"), "kph": ("km", "h")}
-    units = [part for unit in known for part in spelt.get(unit, (unit,))]
-    if len(units) == 1 and (power := re.search(r"(\^\{?2|square|\bsq\b)|\^\{?3|cubic", words)):
-        units.append("^2" if power[1] else "^3")
-    return latex[: found.start()].strip(), tuple(units)
+    return value.strip(), _unit(found[0])
 
 
-def _is_unit(letters: str, is_apart: bool) -> bool:
-    """Whether letters after a number are a unit or a noun, and not variables as in 2ab, 2m and 2 xy."""
-    is_known = letters.lower().replace(".", "") in UNITS
-    if not is_apart:
-        return is_known and len(letters) > 1
-    return is_known or len(letters) > 3 or letters[0].isupper()
+def known_unit(word: str) -> str | None:
+    return UNITS.get(word if len(word) == 1 else word.lower().replace(".", ""))
+
+
+def split_size(latex: str) -> tuple[str, float]:
+    """The value, and the size of its unit or its percent sign."""
+    value, unit = split_unit(latex)
+    if value.endswith(r"\%"):
+        return value.removesuffix(r"\%"), 0.01
+    return value, math.prod(_SIZES.get(name, 1) ** power for name, power in unit)
+
+
+def _is_unit(found: re.Match[str], beside: Unit) -> bool:
+    """Whether letters after a number are a unit or a noun, and not variables as in 2ab, 2m and 4 R^2."""
+    space, first, letters = found[1], found[2], found[0].strip()
+    if _LIKE_VARIABLES.match(letters):
+        is_plain = _PLAIN_NUMBER.search(found.string, 0, found.end(1)) and _SYMBOL_UNIT.fullmatch(letters)
+        return bool(is_plain) or (_unit(letters) == beside and len(beside) == len(_FACTOR.findall(letters)))
+    return bool(known_unit(first) or (space and (first == "sq" or _NOUN.fullmatch(first))))
+
+
+def _unit(latex: str) -> Unit:
+    words = re.sub(r"[{}.]", "", re.sub(r"\\[a-z]+", " ", latex))
+    words = re.sub(r"\b([mk])m?ph\b", lambda found: "mi/h" if found[1] == "m" else "km/h", words, flags=re.I)
+    unit = []
+    for sign, part in zip((1, -1), re.split(r"/|\b(?:per|an?|each) ", words, maxsplit=1), strict=False):
+        for before, word, power, after in _FACTOR.findall(" ".join(part.split())):
+            if name := known_unit(word) or (word if len(word) == 1 else None):
+                unit.append((name, sign * int(power or _POWER_WORDS.get(before or after, 1))))
+    return tuple(unit)
 
 
 def _scaled(digits: str, exponent: int) -> str:

@@ -24,7 +24,7 @@ _NUMBER = re.compile(
 )
 _LATEX_DECORATION = re.compile(r"\\[!$]|(?<=\d)\\,(?=\d{3})")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?[\d.,]+)\}|(\d))(?:\{([\d.,]+)\}|(\d))")
-_UNIT_POWER = re.compile(rf"(?<![a-zA-Z])(?:{'|'.join(UNITS)}|units?)\}}?\^\{{?-?\d\}}?")
+_UNIT_POWER = re.compile(rf"(?<![a-zA-Z])(?:{'|'.join(filter(str.islower, UNITS))}|units?)\}}?\^\{{?-?\d\}}?")
 # A number there is only a part of the value, as in 2\sqrt{3}, x^2, 52_8 and 4\pi.
 _PART_BEFORE = re.compile(r"(?:[\^_]|sqrt ?|\\pi ?/|\}/|\}(?=\{))[{(]?$")
 _PART_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|pi\b|sqrt)|\^(?!\{?\\circ|\{?\\text)|_\{?\d|\}\{")

@@ -5,12 +5,13 @@ import re
 
 from rollout.errors import require
 from rollout.records import Completion, Task
-from rollout.rewards.builtin.final_answer import final_values, final_words, has_box
+from rollout.rewards.builtin.final_answer import final_values, final_words, has_box, other_choices
 from rollout.rewards.builtin.matching import expected_answer
 from rollout.rewards.builtin.notation import (
     ALTERNATIVE,
     as_latex,
     as_words,
+    split_size,
     split_unit,
     undecorated,
     with_power_applied,
@@ -55,7 +56,8 @@ def _is_right(answer: str, reply: str) -> bool:
     if not given or sum(map(len, given)) > MAX_ANSWER_LENGTH + len(expected):
         return False
     # Several values are one answer in several forms, or the members of a list.
-    if all(_is_same(expected, value) for value in given):
+    first, *others = given
+    if _is_same(expected, first) and all(_is_same(expected, other) or _restates(first, other) for other in others):
         return True
     return len(given) > 1 and _is_same(expected, ", ".join(split_unit(as_latex(value))[0] for value in given))
 
@@ -65,7 +67,9 @@ def _is_choice(letter: str, stated: str) -> bool:
     if not found:
         return False
     others = [other for groups in _OTHER_CHOICE.findall(stated[found.end() :]) for other in groups if other]
-    return {chosen.upper() for chosen in (found[found.lastindex or 0], *others)} == {letter.upper()}
+    letters = {letter, found[found.lastindex or 0], *others, *other_choices(stated, found.end())}
+    # Later letters are variables, and R is not r.
+    return len({chosen.upper() if chosen in "abcdefgh" else chosen for chosen in letters}) == 1
 
 
 def _says(words: str, stated: str) -> bool:
@@ -92,6 +96,10 @@ def _is_same(expected: str, given: str) -> bool:
         return len(digits) == 1 and len({found[3] or found[4] for found in bases if found}) == 1
     latex = as_latex(expected), as_latex(given)
     (first, first_unit), (second, second_unit) = map(split_unit, latex)
+    if not first_unit:
+        first, first_unit = split_unit(latex[0], beside=second_unit)
+    if not second_unit:
+        second, second_unit = split_unit(latex[1], beside=first_unit)
     # One may say less than the other, as km does beside km/h.
     if any(one != other for one, other in zip(first_unit, second_unit, strict=False)):
         return False
@@ -102,6 +110,14 @@ def _is_same(expected: str, given: str) -> bool:
         return True
     # The m of "2 m" may be a variable.
     return any(re.search(r" [a-zA-Z]{1,2}(?:\^\S+)?$", side) for side in latex) and are_equal(*latex)
+
+
+def _restates(value: str, other: str) -> bool:
+    """Whether `other` is only `value` again: rounded, as a percentage, or in another unit."""
+    from rollout.rewards.builtin.equality import is_restated
+
+    (first, first_size), (second, second_size) = (split_size(as_latex(side)) for side in (value, other))
+    return is_restated(first.rpartition("=")[2], with_power_applied(second), first_size / second_size)
 
 
 def _squeezed(text: str) -> str:

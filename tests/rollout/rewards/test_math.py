@@ -203,7 +203,99 @@ FINAL_ANSWERS = [
     ),
     ("1,250", ["So 1250.", "It is $1,250.00", *boxed(r"1,\!250", "x = 1,250")], ["So 250.", *boxed("1, 250")]),
 ]
-ROWS = [*MAGNITUDES, *FRACTIONS, *EXPRESSIONS, *EQUATIONS, *COLLECTIONS, *UNITS, *WORDS, *FINAL_ANSWERS]
+VARIABLES = [
+    (r"4\pi", ["It is 4π cm².", r"It is $4\pi$ m.", r"$\boxed{4\pi}$ m^2"], boxed(r"4\pi R^2", r"4\pi Rh")),
+    (r"4\pi R^2", boxed(r"4 R^2 \pi"), boxed(r"4\pi", r"4\pi r^2")),
+    (r"\frac32 P V", boxed(r"\frac{3PV}{2}"), boxed(r"\frac32 R T", r"\frac32 RT", r"\frac32")),
+    (r"\frac12 m v^2", boxed(r"\frac{mv^2}{2}"), boxed(r"\frac12 m v^3", r"\frac12", r"\frac12 \text{ m}")),
+    (r"\frac12", [r"\boxed{\frac12} m"], boxed(r"\frac12 m v^2", r"\frac12 m v^3", r"\frac12 mg", r"\frac12 ml^2")),
+    (r"\frac{\sqrt3}{4}", boxed(r"\frac{\sqrt3}{4} \text{ m}^2"), boxed(r"\frac{\sqrt3}{4} s^2")),
+    (
+        "2",
+        [*boxed("2 mg", "2kg", "2 N", "2 m/s", "2 m s^{-1}", "2 Hz", "2 TVs", "2 sq ft"), "So 1 m + 1 m = 2 m."],
+        [*boxed("2 n", "2mg", "2 Mg", "2 m g", "2 s^2", "2 R", "2 RT", "2 V/R"), "The answer is 2 n.", "It is 2mg."],
+    ),
+    ("x + 2", boxed("2 + x"), boxed("x + 2 m")),
+    (r"2 \text{ mg}", boxed("2mg", "2 milligrams"), boxed("2g", "2mg h")),
+    (
+        "5 m/s^2",
+        [*boxed("5", r"5\ \mathrm{m\,s^{-2}}", r"5 \text{ m/s}^2", "5m/s^2"), "It is 5 meters per second squared."],
+        [*boxed("5 m/s", r"5 \text{ m/s}", "5 m^2/s"), "It is 5 meters per second."],
+    ),
+    ("60 mph", ["It is 60 miles per hour.", *boxed(r"60 \text{ miles an hour}")], boxed("60 km/h")),
+    (
+        r"30^\circ F",
+        ["It is 30°F.", "It is 30 degrees Fahrenheit.", *boxed("30", r"30^\circ")],
+        [*boxed(r"30^\circ C", r"30^\circ\text{C}"), "It is 30 degrees Celsius."],
+    ),
+    ("R-r", boxed("-r + R"), boxed("r-R", "0")),
+    ("R+2r", boxed("2r + R"), boxed("2R+r", "3r")),
+    ("R", boxed(r"\frac{2R}{2}"), boxed("r")),
+    (r"\Omega - \omega", boxed(r"-\omega + \Omega"), boxed(r"\omega - \Omega")),
+    ("v_A - v_a", boxed("-v_a + v_A"), boxed("v_a - v_A")),
+    ("M_1 - m_1", boxed("-m_1 + M_{1}"), boxed("m_1 - M_1")),
+]
+UNSOLVED = [
+    ("x = 5", boxed("x = 10/2"), boxed("2x=10", "x - 5 = 0")),
+    (
+        "5",
+        [
+            *boxed("f(2) = 5", "f(x) = 5", "AB = 5", r"\angle A = 5", r"\text{Area} = 5", "y = 2x = 5"),
+            "So 5x1=5.",
+            "10 x .5 = 5",
+        ],
+        [*boxed("x^2=5", "2x+1=5", "5 = 2x", r"\sqrt{x} = 5"), "So 2x + 1 = 5."],
+    ),
+    ("x^2 - 1 = 0", boxed("x^2 = 1"), boxed("x^2 = 2")),
+]
+RESTATED = [
+    (
+        "1/3",
+        [r"\boxed{1/3}, or about 0.33", r"\boxed{1/3}, or roughly 33%", r"0.33, or \boxed{1/3}", "1/3, or about 0.33"],
+        [r"\boxed{1/3}, or about 0.5", r"\boxed{1/3} or 0", r"\boxed{0.33}, or 1/3", r"\boxed{1/3} or roughly 0.35"],
+    ),
+    (
+        "60",
+        [r"\boxed{60} minutes (or 1 hour)", r"$\boxed{60}$ minutes, or 1 hour", r"\boxed{60} cents, or $0.60"],
+        [r"\boxed{60} minutes (or 2 hours)", r"\boxed{60} or 1", "The answer is 60 hours and 30 minutes."],
+    ),
+    ("25", [r"\boxed{25}\%, or 1/4", r"$\boxed{25}\%$ (or 0.25)"], [r"\boxed{25}\%, or 1/5", r"\boxed{25} or 1/4"]),
+    (r"25\%", [r"\boxed{25}\%, or 1/4"], [r"\boxed{25}\% or 17\%"]),
+    ("0.5", [r"\boxed{0.5}\%"], [r"\boxed{0.5} or 1", r"\boxed{0.5} or 9^{9^9}"]),
+]
+STEPS_AND_HEDGES = [
+    (
+        "42",
+        [
+            r"Step 1: \boxed{17} apples and then the total is \boxed{42}",
+            r"\boxed{17} are red and so there are \boxed{42}",
+            "The answer is 42.\n\nThis answer is correct because 17 + 25 ...",
+            "The answer is 42. Let us check the answer: 42 - 25 = 17.",
+            "The answer is 17. No, the answer is actually 42.",
+            r"It is \boxed{42} if we count the driver.",
+            "- 6 rows\n- 42 seats",
+            "- 12 / 2 = 6\n- 6 * 7 = 42",
+        ],
+        [
+            *("Possible answers:\n- 17\n- 42", "It is one of:\n1. 17\n2. 42", "* 17 apples\n* 42 apples"),
+            *(r"\boxed{17} if even, \boxed{42} if odd", r"$\boxed{17}$ for $n = 2$, $\boxed{42}$ for $n = 3$"),
+            *(r"If even, \boxed{17}. If odd, \boxed{42}.", r"\boxed{42} if odd, else 17", "17 if even, 42 if odd"),
+            r"One is \boxed{17} and the other is \boxed{42}",
+            "The answer is 42. This answer is wrong because 17 + 26 = 43.",
+        ],
+    ),
+    ("4", [r"I will put the answer in \boxed{}. So 2+2 = 4"], [r"2+2 = 4, so it is \boxed{}"]),
+    (
+        "B",
+        ["The answer is B.\nThis answer is correct.", r"I will use \boxed{}. The answer is B. C is too small."],
+        ["The answer is B. Or C", "The answer is B.\nOr maybe it is C.", r"\boxed{B} or C", "Answer: B. It might be C"],
+    ),
+    ("right", ["The answer is right."], ["The answer is right.\nOr obtuse.", r"\boxed{right} or obtuse"]),
+]
+ROWS = [
+    *(*MAGNITUDES, *FRACTIONS, *EXPRESSIONS, *EQUATIONS, *COLLECTIONS, *UNITS, *WORDS, *FINAL_ANSWERS),
+    *(*VARIABLES, *UNSOLVED, *RESTATED, *STEPS_AND_HEDGES),
+]
 
 
 def score(answer, reply):
