@@ -310,7 +310,7 @@ def test_right_replies_score_1_and_wrong_ones_0(answer, right, wrong):
 
 
 @pytest.mark.parametrize(
-    "piece", ["1", "1 + ", "(", "$", r"\boxed{", r"\boxed{1} ", "1, ", "The answer is ", " ", r"\("]
+    "piece", ["1", "1 + ", "(", "$", r"\boxed{", r"\boxed{1} ", "1, ", "The answer is ", " ", r"\(", "\n- 1", "1 if "]
 )
 def test_a_reply_that_repeats_itself_scores_0_within_the_deadline(piece):
     assert score("42", "It is " + piece * (50_000 // len(piece))) == 0
