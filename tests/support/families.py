@@ -69,7 +69,8 @@ FAMILIES = {
             "image_token_index": 380,
         },
     ),
-    "qwen2": Family(TIED),
+    # vLLM works out this family's head size, and its kernels take no smaller one.
+    "qwen2": Family(TIED | {"num_attention_heads": 2, "num_key_value_heads": 1}),
     "qwen3": Family(TIED),
     "qwen3_moe": Family(EXPERTS),
     "qwen3_next": Family(HYBRID | SHARED_EXPERT),
