@@ -1,30 +1,32 @@
 """Serves the compact protocol from an unmodified vLLM.
 
-It runs in vLLM's environment, so it imports nothing of ours. vLLM's own handler admits each request, and only
+It runs in vLLM's environment, so it imports nothing else of ours. vLLM's own handler admits each request, and only
 the rendering of the reply is replaced.
 """
 
+import asyncio
 import copy
-import os
-import sys
-from array import array
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import suppress
-from contextvars import ContextVar
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from typing import Any, Literal
 
 import msgspec
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import Field
+from pydantic import BaseModel, Field
+from rollout_vllm_logprobs import Receiver, log
+from rollout_vllm_replies import Line, OutputBuffer
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, validate_json_request, with_cancellation
 
 ROUTE = "/inference/v1/rollout"
-CAPABILITIES = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush"]}
-# Enough earlier tokens for a tokenizer to see that a token is not the start of a text.
-CONTEXT_TOKENS = 12
+NDJSON = "application/x-ndjson"
+CHECK_SECONDS = 300
+SLOW_PATH = (
+    "the plugin's fast path is off, so each token costs vLLM's API server about twice the CPU. "
+    "Replies are right all the same. Use a vLLM that the plugin is tested on, and see the engine's log"
+)
 
 
 class CompactRequest(GenerateRequest):
@@ -32,203 +34,186 @@ class CompactRequest(GenerateRequest):
     flush_tokens: int | None = Field(default=None, ge=1)
 
 
-class OutputBuffer:
-    """Collects a request's outputs, and renders what has not been sent yet."""
-
-    def __init__(self, request: CompactRequest, tokenizer: Any) -> None:
-        """With a `tokenizer`, text is decoded here, once for each line. Without one, it is vLLM's."""
-        self.unsent = 0
-        self._request = request
-        self._tokenizer = tokenizer
-        self._ids = array("i")
-        # These run ahead of `_ids` when they come straight from the engine core.
-        self._scored_ids = array("i")
-        self._logprobs = array("f")
-        self._text = ""
-        self._decoded = 0
-
-    def add(self, output: Any) -> None:
-        if output.finish_reason == "error":
-            raise RuntimeError("vLLM ended the request with an internal error")
-        if output.logprobs:
-            self._scored_ids.extend(output.logprobs.token_ids)
-            self._logprobs.extend(output.logprobs.logprobs)
-        start = len(self._ids)
-        self._ids.extend(output.token_ids)
-        if self._scored_ids[start : len(self._ids)] != self._ids[start:]:
-            raise RuntimeError("vLLM's logprobs are not those of the tokens that it sampled")
-        self.unsent += len(output.token_ids)
-        self._text += output.text
-
-    def take_logprobs(self, step: Any) -> None:
-        """Takes one step's ids and logprobs from the engine core. The sampled token is in the first column."""
-        token_ids, logprobs = step[0], step[1]
-        for row in range(len(token_ids)):
-            self._scored_ids.append(token_ids.item(row, 0))
-            self._logprobs.append(logprobs.item(row, 0))
-
-    def partial_line(self, version: str) -> bytes:
-        return self._render(None, None, [{"version": version, "start": 0, "end": self.unsent}])
-
-    def last_line(self, output: Any) -> bytes:
-        sent = len(self._ids) - self.unsent
-        spans = [
-            {"version": span.version, "start": max(0, span.start - sent), "end": span.end - sent}
-            for span in output.weight_versions or ()
-            if span.end > sent
-        ]
-        return self._render(output.finish_reason, output.stop_reason, spans)
-
-    def _render(self, finish_reason: str | None, stop_reason: str | int | None, spans: list[Any]) -> bytes:
-        start = len(self._ids) - self.unsent
-        ids, logprobs = self._ids[start:], self._logprobs[start : len(self._ids)]
-        text = self._decode_new_text(finish_reason) if self._tokenizer else self._text
-        choice: dict[str, Any] = {
-            "index": 0,
-            "finish_reason": finish_reason,
-            "stop_reason": stop_reason,
-            "text": text if self._request.output_mode == "text" else None,
-            "weight_versions": spans,
-        }
-        if self._request.encoding == "packed":
-            choice["packed_logprobs"] = {"token_ids": _little_endian(ids), "logprobs": _little_endian(logprobs)}
-        else:
-            choice["compact_logprobs"] = list(zip(logprobs, ids, strict=True))
-        self.unsent, self._text = 0, ""
-        return msgspec.json.encode({"choices": [choice]}) + b"\n"
-
-    def _decode_new_text(self, finish_reason: str | None) -> str:
-        end = len(self._ids) - (finish_reason == "stop")
-        earlier = self._ids[max(0, self._decoded - CONTEXT_TOKENS) : self._decoded]
-        context = [*self._request.token_ids[-CONTEXT_TOKENS:], *earlier][-CONTEXT_TOKENS:]
-        new = self._ids[self._decoded : end].tolist()
-        # Half a character at the start would make a byte-fallback tokenizer spoil all the bytes that follow it.
-        while (before := self._decode(context)).startswith("\ufffd"):
-            del context[0]
-        whole = self._decode(context + new)
-        text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 - characters are meant
-        # Half a character: this text goes out with a later line.
-        if finish_reason is None and text.endswith("\ufffd"):
-            return ""
-        self._decoded = end
-        return text
-
-    def _decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+class Sample(BaseModel):
+    request_id: str
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
 
 
-_current_buffer: ContextVar[OutputBuffer | None] = ContextVar("rollout_reply", default=None)
+class Group(CompactRequest):
+    samples: list[Sample] = Field(min_length=1)
+
+    def request_for(self, sample: Sample) -> CompactRequest:
+        parameters = copy.copy(self.sampling_params)
+        parameters.seed = sample.seed
+        own = {"request_id": sample.request_id, "token_ids": list(self.token_ids), "sampling_params": parameters}
+        request: CompactRequest = self.model_copy(update=own)
+        return request
 
 
-def _divert_logprobs(processor: Any) -> None:
-    """Routes our requests' logprobs to their `OutputBuffer`, skipping vLLM's per-token objects and decoding.
-
-    This uses vLLM's internals. Where a release is built otherwise, logprobs simply arrive with the outputs.
-    """
-    add_request = getattr(processor, "add_request", None)
-    if add_request is None:
-        return
-
-    def add_and_divert(request: Any, *arguments: Any, **options: Any) -> Any:
-        result = add_request(request, *arguments, **options)
-        if buffer := _current_buffer.get():
-            with suppress(AttributeError, KeyError):
-                logprobs = processor.request_states[request.request_id].logprobs_processor
-                logprobs._update_sample_logprobs = buffer.take_logprobs
-        return result
-
-    processor.add_request = add_and_divert
+class Batch(BaseModel):
+    groups: list[Group] = Field(min_length=1)
 
 
-def _little_endian(values: "array[Any]") -> bytes:
-    if sys.byteorder == "big":
-        values.byteswap()
-    return values.tobytes()
+class Refusal(Exception):
+    """Has the `ErrorResponse` with which vLLM's handler refused a request."""
 
 
-def _unsupported(request: CompactRequest) -> str | None:
-    parameters = request.sampling_params
-    if parameters.n != 1 or parameters.logprobs not in (None, 0) or parameters.prompt_logprobs is not None:
-        return "this route gives one sample with logprobs: 0. For more, use /inference/v1/generate"
-    return "this route does not stream: set flush_tokens" if request.stream else None
+class CompactHandler:
+    def __init__(self, stock_handler: Any) -> None:
+        def unrendered(request: Any, results: Any, *_: Any, **__: Any) -> Any:
+            return results
+
+        async def unrendered_when_awaited(request: Any, results: Any, *_: Any, **__: Any) -> Any:
+            return results
+
+        self.receiver = Receiver()
+        self._handler = copy.copy(stock_handler)
+        self._handler.serve_tokens_stream_generator = unrendered
+        self._handler.serve_tokens_full_generator = unrendered_when_awaited
+        self._engine = stock_handler.engine_client
+        self._tokenizer = None if stock_handler.force_no_detokenize else self._engine.renderer.tokenizer
+
+    async def version_for(self, requests: list[Any]) -> str | None:
+        """The version that flushed lines can be labelled with, if any request has such."""
+        return await self._engine.get_weight_version() if any(one.flush_tokens for one in requests) else None
+
+    async def lines(self, request: CompactRequest, raw_request: Any, version: str | None) -> AsyncGenerator[Line, None]:
+        """Yields a line about every `flush_tokens`, and one at the end. Closing it early aborts the request.
+
+        vLLM gives version spans only at the end. So lines go out early only while it is still at `version`.
+        """
+        buffer = self._prepare(request)
+        with self.receiver.diverting(request.sampling_params, buffer.take_logprob):
+            results = await self._handler.serve_tokens(request, raw_request)
+            if isinstance(results, ErrorResponse):
+                raise Refusal(results)
+            async with aclosing(results):
+                async for result in results:
+                    buffer.add(output := result.outputs[0])
+                    if result.finished or version is None or buffer.unsent < (request.flush_tokens or 0):
+                        continue
+                    if await self._engine.get_weight_version() == version:
+                        yield buffer.partial_line(version)
+                    else:
+                        version = None
+        yield buffer.last_line(output)
+
+    def error_line(self, error: Exception) -> Line:
+        response = error.args[0] if isinstance(error, Refusal) else self._handler.create_error_response(error)
+        if response.error.code == 500:
+            log.error("A request to %s failed: %r", ROUTE, error)
+        return dict(response.model_dump())
+
+    def _prepare(self, request: CompactRequest) -> OutputBuffer:
+        parameters = request.sampling_params
+        if parameters.n != 1 or parameters.logprobs not in (None, 0) or parameters.prompt_logprobs is not None:
+            raise ValueError("this route gives one sample with logprobs: 0. For more, use /inference/v1/generate")
+        if request.stream:
+            raise ValueError("this route does not stream: set flush_tokens")
+        parameters.logprobs, parameters.flat_logprobs = 0, True
+        if request.flush_tokens:
+            request.stream, parameters.stream_interval = True, request.flush_tokens
+        declines_text = "output_mode" in request.model_fields_set and request.output_mode != "text"
+        has_text, request.output_mode = bool(self._tokenizer is not None and not declines_text), "tokens"
+        # vLLM decodes token by token. That is needed only for stop strings and for unusual text options.
+        parameters.detokenize = bool(
+            parameters.stop or parameters.include_stop_str_in_output or not parameters.skip_special_tokens
+        )
+        return OutputBuffer(request, has_text, self._tokenizer if has_text and not parameters.detokenize else None)
 
 
-def _take_over_text(request: CompactRequest) -> bool:
-    """Turns vLLM's detokenizer off where possible, and returns whether the plugin must decode the text.
-
-    vLLM decodes token by token. That is needed only for stop strings and for unusual text options.
-    """
-    parameters = request.sampling_params
-    if parameters.stop or parameters.include_stop_str_in_output or not parameters.skip_special_tokens:
-        return False
-    parameters.detokenize = False
-    return bool(request.output_mode == "text")
-
-
-async def _flushed_lines(
-    buffer: OutputBuffer, first: Any, results: AsyncGenerator[Any, None], engine: Any, version: str, every: int
-) -> AsyncIterator[bytes]:
-    """Yields the reply as NDJSON lines, each of about `every` tokens.
-
-    vLLM gives version spans only at the end. So lines go out early only while the version stays the same.
-    """
-    result, same_version = first, True
-    try:
-        while True:
-            buffer.add(result.outputs[0])
-            if result.finished:
-                yield buffer.last_line(result.outputs[0])
-                return
-            if buffer.unsent >= every and same_version:
-                same_version = await engine.get_weight_version() == version
-                if same_version:
-                    yield buffer.partial_line(version)
-            result = await anext(results)
-    except Exception as error:
-        yield msgspec.json.encode({"error": {"message": f"{type(error).__name__}: {error}"}}) + b"\n"
-    finally:
-        # After a disconnect, this aborts the request.
-        await results.aclose()
-
-
-async def offer() -> Response:
-    return JSONResponse(CAPABILITIES)
+async def offer(raw_request: Request) -> Response:
+    return JSONResponse(raw_request.app.state.rollout_capabilities)
 
 
 @with_cancellation
 @load_aware_call
 async def generate(request: CompactRequest, raw_request: Request) -> Response:
     handler = raw_request.app.state.rollout_handler
-    if reason := _unsupported(request):
-        return _error(handler.create_error_response(reason))
-    parameters = request.sampling_params
-    parameters.logprobs, parameters.flat_logprobs = 0, True
-    buffer = OutputBuffer(request, handler.engine_client.renderer.tokenizer if _take_over_text(request) else None)
-    if request.flush_tokens:
-        request.stream, parameters.stream_interval = True, request.flush_tokens
-        version = await handler.engine_client.get_weight_version()
-
-    results = await handler.serve_tokens(request, raw_request)
-    if isinstance(results, ErrorResponse):
-        return _error(results)
+    lines = handler.lines(request, raw_request, await handler.version_for([request]))
     # Awaited before the reply starts, so that a request that vLLM refuses gets its status code.
-    marker = _current_buffer.set(buffer)
     try:
-        first = await anext(results)
-    finally:
-        _current_buffer.reset(marker)
-    if request.flush_tokens and not first.finished:
-        lines = _flushed_lines(buffer, first, results, handler.engine_client, version, request.flush_tokens)
-        return StreamingResponse(lines, media_type="application/x-ndjson")
-    # Run to its end, since closing it early would count as an abort.
-    await anext(results, None)
-    handler._raise_if_error(first.outputs[0].finish_reason, first.request_id)
-    buffer.add(first.outputs[0])
-    return Response(buffer.last_line(first.outputs[0]), media_type="application/json")
+        first = await anext(lines)
+    except Exception as error:
+        refusal = handler.error_line(error)
+        return JSONResponse(refusal, refusal["error"]["code"])
+    if first["choices"][0]["finish_reason"]:
+        await lines.aclose()
+        return Response(_encoded(first), media_type="application/json")
+
+    async def all_lines() -> AsyncIterator[bytes]:
+        async with aclosing(lines):
+            yield _encoded(first)
+            try:
+                async for line in lines:
+                    yield _encoded(line)
+            except Exception as error:
+                yield _encoded(handler.error_line(error))
+
+    return StreamingResponse(all_lines(), media_type=NDJSON)
 
 
-def _error(error: ErrorResponse) -> Response:
-    return JSONResponse(error.model_dump(), status_code=error.error.code)
+@load_aware_call
+async def generate_batch(batch: Batch, raw_request: Request) -> Response:
+    handler = raw_request.app.state.rollout_handler
+    version = await handler.version_for(batch.groups)
+    # vLLM would give every request the id in this header, which proxies add.
+    headers = [header for header in raw_request.scope["headers"] if header[0] != b"x-request-id"]
+    shared = Request({**raw_request.scope, "headers": headers})
+    ready: list[bytes] = []
+    changed = asyncio.Event()
+
+    async def run(request: CompactRequest) -> None:
+        label = {"request_id": request.request_id}
+        try:
+            async for line in handler.lines(request, shared, version):
+                ready.append(_encoded(label | line))
+                changed.set()
+        except Exception as error:
+            ready.append(_encoded(label | handler.error_line(error)))
+            changed.set()
+
+    async def all_lines() -> AsyncIterator[bytes]:
+        requests = (group.request_for(sample) for group in batch.groups for sample in group.samples)
+        tasks = [asyncio.create_task(run(request)) for request in requests]
+        try:
+            while ready or not all(task.done() for task in tasks):
+                await changed.wait()
+                changed.clear()
+                # The lines of one step go out in one write.
+                data = b"".join(ready)
+                ready.clear()
+                yield data
+        finally:
+            # After a disconnect, this aborts them.
+            for task in tasks:
+                task.cancel()
+
+    return StreamingResponse(all_lines(), media_type=NDJSON)
+
+
+def _encoded(line: Line) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
+
+
+async def _checked_handler(engine: Any, stock_handler: Any) -> CompactHandler:
+    """A handler that has generated two tokens, by the fast path if that works."""
+    probe = {"token_ids": [0], "sampling_params": {"max_tokens": 2, "temperature": 0, "ignore_eos": True}}
+
+    async def check(handler: CompactHandler) -> CompactHandler:
+        request = CompactRequest.model_validate(probe | {"flush_tokens": 1})
+        async with asyncio.timeout(CHECK_SECONDS):
+            async for _ in handler.lines(request, None, await handler.version_for([request])):
+                pass
+        return handler
+
+    fast = CompactHandler(stock_handler)
+    try:
+        fast.receiver.install(engine)
+        return await check(fast)
+    except Exception:
+        log.exception("The rollout plugin's fast path failed its check")
+    return await check(CompactHandler(stock_handler))
 
 
 class Plugin:
@@ -238,16 +223,20 @@ class Plugin:
     def attach_router(self, app: FastAPI) -> None:
         # Under /inference, where the API key applies.
         app.add_api_route(ROUTE, offer, methods=["GET"])
-        app.add_api_route(ROUTE, generate, methods=["POST"], dependencies=[Depends(validate_json_request)])
+        for route, endpoint in ((ROUTE, generate), (f"{ROUTE}/batch", generate_batch)):
+            app.add_api_route(route, endpoint, methods=["POST"], dependencies=[Depends(validate_json_request)])
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
-        def unrendered(request: Any, results: Any, *_: Any, **__: Any) -> Any:
-            return results
-
-        async def unrendered_when_awaited(request: Any, results: Any, *_: Any, **__: Any) -> Any:
-            return results
-
-        _divert_logprobs(getattr(engine_client, "output_processor", None))
-        handler = state.rollout_handler = copy.copy(state.serving_tokens)
-        handler.serve_tokens_stream_generator = unrendered
-        handler.serve_tokens_full_generator = unrendered_when_awaited
+        try:
+            handler = state.rollout_handler = await _checked_handler(engine_client, state.serving_tokens)
+        except Exception as error:
+            log.exception("The rollout plugin is off, as it cannot generate on this vLLM")
+            state.rollout_capabilities = {"protocol": 0, "warnings": [f"the plugin is off, as it failed: {error!r}"]}
+            return
+        # An abort by id reaches only one of several API servers, so there each request needs a connection to close.
+        features = ["flush"] if (args.api_server_count or 1) > 1 else ["flush", "batch"]
+        warnings = [] if handler.receiver.has_received else [SLOW_PATH]
+        for warning in warnings:
+            log.warning("Rollout: %s", warning)
+        offered = {"protocol": 1, "encodings": ["pairs", "packed"], "features": features}
+        state.rollout_capabilities = offered | {"warnings": warnings}
