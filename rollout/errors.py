@@ -41,6 +41,10 @@ class UnreachableError(EngineError):
     """An engine takes no connections, or does not answer on them."""
 
 
+class BusyError(EngineError):
+    """An engine takes no requests for now, as while someone else has paused it."""
+
+
 class WrongVersionError(EngineError):
     """An engine no longer holds the weights that it was given."""
 

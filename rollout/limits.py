@@ -13,7 +13,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         keepalive: How long an idle socket is kept: less than the 5 s after which engines close it.
         connect_timeout: For opening a connection.
         request_timeout: For one attempt, from when it leaves the client's queue.
-        control_timeout: For a pause, a weight update or another control call.
+        control_timeout: For a pause, a weight update or another control call, ours or someone else's.
         stall_timeout: How long an engine with requests may make no progress before it counts as frozen.
         outage_timeout: How long requests wait while no engine is healthy. Restarts are waited for in any case.
         retries: Further attempts of a request that gained no token.

@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from engine_launcher.embedded.request import OutputDelta
-from rollout.errors import require
+from rollout.errors import InputError, require
 from rollout.sampling import Sampling
 
-CAPABILITIES = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "score"]}
+CAPABILITIES = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "score", "batch"]}
 MAX_TOP_K = 1024
 
 
@@ -64,6 +64,26 @@ class GenerateRequest(msgspec.Struct):
     flush_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
+class Sample(msgspec.Struct):
+    request_id: str
+    seed: int | None = None
+
+
+class Group(GenerateRequest):
+    samples: list[Sample] = []
+
+    def request_for(self, sample: Sample) -> GenerateRequest:
+        parameters = msgspec.structs.replace(self.sampling_params, seed=sample.seed)
+        return msgspec.structs.replace(self, request_id=sample.request_id, sampling_params=parameters)
+
+
+class BatchRequest(msgspec.Struct):
+    groups: list[Group]
+
+    def __post_init__(self) -> None:
+        require(self.groups and all(group.samples for group in self.groups), "a batch needs groups, with samples")
+
+
 class ScoreRequest(msgspec.Struct):
     token_ids: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2)]
     top_k: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_K)] = 0
@@ -79,7 +99,17 @@ def encode_scores(logprobs: Tensor, top_token_ids: Tensor, top_logprobs: Tensor)
     )
 
 
-def encode_delta(delta: OutputDelta, encoding: str) -> bytes:
+def encode_line(outcome: OutputDelta | Exception, encoding: str, **label: str) -> bytes:
+    if isinstance(outcome, InputError):
+        fields: dict[str, Any] = {"error": {"message": str(outcome), "code": 400}}
+    elif isinstance(outcome, Exception):
+        fields = {"error": {"message": f"{type(outcome).__name__}: {outcome}", "code": 500}}
+    else:
+        fields = {"choices": [_choice(outcome, encoding)]}
+    return msgspec.json.encode(label | fields) + b"\n"
+
+
+def _choice(delta: OutputDelta, encoding: str) -> dict[str, Any]:
     spans, start = [], 0
     for label, run in itertools.groupby(delta.labels):
         end = start + len(list(run))
@@ -99,4 +129,4 @@ def encode_delta(delta: OutputDelta, encoding: str) -> bytes:
         }
     else:
         choice["compact_logprobs"] = list(zip(delta.logprobs, delta.token_ids, strict=True))
-    return msgspec.json.encode({"choices": [choice]})
+    return choice

@@ -1,11 +1,12 @@
 """The engine's HTTP routes."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import random
 import secrets
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -14,12 +15,20 @@ import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from engine_launcher.embedded.protocol import CAPABILITIES, GenerateRequest, ScoreRequest, encode_delta, encode_scores
+from engine_launcher.embedded.protocol import (
+    CAPABILITIES,
+    BatchRequest,
+    GenerateRequest,
+    ScoreRequest,
+    encode_line,
+    encode_scores,
+)
 from engine_launcher.embedded.request import OutputDelta, RequestState
 from engine_launcher.embedded.scheduler import Scheduler
 from rollout.errors import InputError, require
 
 T = TypeVar("T")
+Outcome = tuple[GenerateRequest, OutputDelta | Exception]
 MAX_REQUEST_BYTES = 64 * 2**20
 # vLLM's abort route takes ids with the prefix that its generate route gives them.
 REQUEST_ID_PREFIX = "generate-tokens-"
@@ -78,6 +87,7 @@ class Server:
                 web.get("/weight_info", _reporting(lambda: {"weight_version": scheduler.label})),
                 web.get("/inference/v1/rollout", _reporting(lambda: CAPABILITIES)),
                 web.post("/inference/v1/rollout", self._generate),
+                web.post("/inference/v1/rollout/batch", self._generate_batch),
                 web.post("/inference/v1/abort_requests", self._abort),
                 web.post("/inference/v1/rollout/score", self._score),
                 web.post("/tokenize", self._tokenize),
@@ -96,29 +106,51 @@ class Server:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = await _read(request, GenerateRequest)
-        deltas: asyncio.Queue[OutputDelta | Exception] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-        state = self._new_request(body, lambda delta: loop.call_soon_threadsafe(deltas.put_nowait, delta))
-        self._scheduler.call(lambda: self._scheduler.submit(state))
-        try:
-            delta = await deltas.get()
-            if isinstance(delta, Exception):
-                return _error(500, f"{type(delta).__name__}: {delta}")
+        async with contextlib.aclosing(self._outcomes([body])) as outcomes:
+            _, first = await anext(outcomes)
+            if isinstance(first, Exception):
+                raise first
             if body.flush_tokens is None:
-                return web.Response(body=encode_delta(delta, body.encoding), content_type="application/json")
-            response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-            await response.prepare(request)
-            while not isinstance(delta, Exception):
-                await response.write(encode_delta(delta, body.encoding) + b"\n")
-                if delta.finish_reason:
-                    return response
-                delta = await deltas.get()
-            await response.write(msgspec.json.encode({"error": {"message": str(delta)}}) + b"\n")
-            return response
+                return web.Response(body=encode_line(first, body.encoding), content_type="application/json")
+            response = await _start_lines(request)
+            await response.write(encode_line(first, body.encoding))
+            async for _, outcome in outcomes:
+                await response.write(encode_line(outcome, body.encoding))
+        return response
+
+    async def _generate_batch(self, request: web.Request) -> web.StreamResponse:
+        groups = (await _read(request, BatchRequest)).groups
+        bodies = [group.request_for(sample) for group in groups for sample in group.samples]
+        response = await _start_lines(request)
+        async with contextlib.aclosing(self._outcomes(bodies)) as outcomes:
+            async for body, outcome in outcomes:
+                await response.write(encode_line(outcome, body.encoding, request_id=body.request_id))
+        return response
+
+    async def _outcomes(self, bodies: list[GenerateRequest]) -> AsyncGenerator[Outcome, None]:
+        """Runs requests, and yields their tokens or errors as they come. Closing it aborts what still runs."""
+        outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
+        loop, states = asyncio.get_running_loop(), []
+
+        def deliver(body: GenerateRequest, outcome: OutputDelta | Exception) -> None:
+            loop.call_soon_threadsafe(outcomes.put_nowait, (body, outcome))
+
+        for body in bodies:
+            try:
+                states.append(self._new_request(body, functools.partial(deliver, body)))
+            except InputError as error:
+                deliver(body, error)
+        self._scheduler.call(lambda: list(map(self._scheduler.submit, states)))
+        try:
+            running = len(bodies)
+            while running:
+                body, outcome = await outcomes.get()
+                running -= isinstance(outcome, Exception) or bool(outcome.finish_reason)
+                yield body, outcome
         finally:
-            # aiohttp cancels this handler when its client disconnects.
-            if not state.finished:
-                self._scheduler.call(lambda: self._scheduler.abort([state]))
+            # aiohttp cancels a handler when its client disconnects.
+            if unfinished := [state for state in states if not state.finished]:
+                self._scheduler.call(lambda: self._scheduler.abort(unfinished))
 
     def _new_request(self, body: GenerateRequest, deliver: Callable[[OutputDelta | Exception], object]) -> RequestState:
         self._require_usable(body.token_ids, new_tokens=1)
@@ -232,6 +264,12 @@ async def _read(request: web.Request, body_type: type[T]) -> T:
         return msgspec.json.decode(await request.read(), type=body_type)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(str(error)) from None
+
+
+async def _start_lines(request: web.Request) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+    await response.prepare(request)
+    return response
 
 
 def _reporting(report: Callable[[], object]) -> Handler:

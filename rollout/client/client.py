@@ -39,7 +39,7 @@ class Client:
         api_key: The key for engines that are given by URL.
         admin_key: Their key for control routes, if that is another one.
         encoding: The compact form to ask for, where an engine offers it.
-        text: "engine" asks the engine for text; "local" decodes it here.
+        text: "auto" asks the engine for text unless that slows it; "engine" always asks; "local" decodes it here.
         flush_tokens: How often a long reply is flushed, so that a crash loses no more. None waits for its end.
         split_requests: On routes that cannot flush, asks for `flush_tokens` at a time, to the same end.
         keep_prefix_cache: True lets prefixes that older weights computed serve newer ones.
@@ -64,7 +64,7 @@ class Client:
         api_key: str | None = None,
         admin_key: str | None = None,
         encoding: Literal["packed", "pairs"] = "packed",
-        text: Literal["engine", "local"] = "engine",
+        text: Literal["auto", "engine", "local"] = "auto",
         flush_tokens: int | None = 512,
         split_requests: bool = False,
         keep_prefix_cache: bool = False,
@@ -73,7 +73,7 @@ class Client:
         limits: Limits | None = None,
     ) -> None:
         require(encoding in ("packed", "pairs"), f"encoding must be 'packed' or 'pairs', not {encoding!r}")
-        require(text in ("engine", "local"), f"text must be 'engine' or 'local', not {text!r}")
+        require(text in ("auto", "engine", "local"), f"text must be 'auto', 'engine' or 'local', not {text!r}")
         require(flush_tokens is None or flush_tokens >= 1, "flush_tokens must be at least 1, or None")
         require(flush_tokens or not split_requests, "split_requests needs flush_tokens, for the size of its parts")
         require(not _is_wildcard(agent_host), "agent_host must be the one address that agents reach this machine at")
@@ -84,7 +84,7 @@ class Client:
                 chat_template, chat_template_kwargs, response_template, allow_special_tokens, trust_remote_code
             ),
             dialects=find_dialects(engine),
-            preferences=Preferences(encoding, text == "engine", flush_tokens, keep_prefix_cache),
+            preferences=Preferences(encoding, text != "local", flush_tokens, keep_prefix_cache, text == "engine"),
             split_tokens=flush_tokens if split_requests else None,
             send_seeds=send_seeds,
             agent_host=agent_host,

@@ -22,9 +22,10 @@ from rollout.client.weights.verify import Check, Probe, probe_prompt
 from rollout.dialects import Dialect, Preferences
 from rollout.dialects.http import HttpSessions, Link
 from rollout.dialects.registry import open_dialect
-from rollout.errors import ContextFullError, RolloutError, UnreachableError, require
+from rollout.errors import ContextFullError, InputError, RolloutError, UnreachableError, require
 from rollout.fleet import Endpoint, Fleet
 from rollout.limits import Limits
+from rollout.model import Model
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling
 from rollout.threads import off_loop
@@ -94,6 +95,9 @@ class ClientCore:
             connections = [await _connect(options, http, endpoint) for endpoint in endpoints]
             name = options.model_name or endpoints[0].model or connections[0].dialect.model
             codec = await off_loop(ChatCodec, name, options.chat)
+            if any(one.dialect.skips_text for one in connections) and not await off_loop(_can_decode, codec.model):
+                options = options._replace(preferences=options.preferences._replace(insists_on_text=True))
+                connections = [await _connect(options, http, endpoint) for endpoint in endpoints]
         except BaseException:
             await http.close()
             raise
@@ -203,6 +207,14 @@ class AnyClient(Protocol):
 def core_of(client: AnyClient) -> ClientCore:
     """The inside of a client, for this project's own code. Raises if the client is not open."""
     return client._open_core()
+
+
+def _can_decode(model: Model) -> bool:
+    try:
+        return model.tokenizer is not None
+    except InputError as error:
+        log.warning("The engines are asked for text, though that slows them, as we %s", error)
+        return False
 
 
 async def _connect(options: ClientOptions, http: HttpSessions, endpoint: Endpoint) -> Connection:

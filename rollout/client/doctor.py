@@ -58,6 +58,7 @@ async def examine(client: AnyClient, *, quick: bool = False, tolerance: float | 
     doctor = _Doctor(core_of(client), quick, tolerance)
     checks: list[tuple[str, Callable[[], Awaitable[str]], bool]] = [
         ("token ids and logprobs", doctor.tokens_come_back, True),
+        ("fast path", doctor.fast_path_is_on, False),
         ("tokenizer", doctor.tokenizer_matches, True),
         ("rescoring", doctor.rescoring_agrees, True),
         ("temperature", doctor.logprobs_include_temperature, False),
@@ -97,6 +98,15 @@ class _Doctor:
         self._samples = await self._sample([*await asyncio.gather(*encode), *self._open_prompts], 1.0, self._tokens)
         count = sum(len(sample.completion.token_ids) for sample in self._samples)
         return f"{count} valid tokens from {', '.join(sorted(set(self._core.routes.values())))}"
+
+    async def fast_path_is_on(self) -> str:
+        replicas = self._core.pool.replicas
+        for replica in replicas:
+            if replica.dialect.warnings:
+                raise _Failed(f"{replica.endpoint.url} says that {'; '.join(replica.dialect.warnings)}")
+        if stock := sum(not replica.dialect.flushes for replica in replicas):
+            return f"{stock} of {len(replicas)} engines use stock routes, which have none: on vLLM, our plugin adds it"
+        return "every engine serves the compact protocol, and reports no fault"
 
     async def tokenizer_matches(self) -> str:
         fix = f"so {self._model.name} is not the engine's model: name the one that it serves"

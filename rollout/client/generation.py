@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollout.chat.codec import ChatCodec, LazySplitter
-from rollout.detokenize import before_stop, cut_at_stop, decode_after
+from rollout.detokenize import before_stop, cut_at_stop, decode_after, find_stop
 from rollout.dialects import Request
 from rollout.dialects.reply import LabelSpan, Reply
 from rollout.errors import ReplyError
@@ -115,10 +115,12 @@ class Generation:
     def with_local_text(self, tokenizer: Any) -> Completion:
         assert self.finish_reason
         prompt, token_ids = self._prompt(), self._sampled()
-        if cut := cut_at_stop(tokenizer, prompt, token_ids, self._sampling.stop):
-            # No engine saw a stop string that spans a join, so generation ran on past it.
-            count = cut[0] if self._continued else self.count
-            return self._completion(count, cut[1], "stop")
+        stops = self._sampling.stop
+        # No engine saw a stop string that spans a join, so generation ran on past it.
+        if self._continued and (cut := cut_at_stop(tokenizer, prompt, token_ids, stops)):
+            return self._completion(*cut, "stop")
+        if stops and (found := find_stop(text := decode_after(tokenizer, prompt, token_ids), stops)):
+            return self._completion(self.count, text[: found[0]], "stop")
         if self.finish_reason == "stop":
             token_ids.pop()
         return self._completion(self.count, decode_after(tokenizer, prompt, token_ids), self.finish_reason)

@@ -13,6 +13,8 @@ from rollout.client.slots import SlotQueue
 from rollout.errors import EngineError, UnreachableError, WrongVersionError
 
 MAX_FAILURES_IN_A_ROW = 3
+# The longest wait between two requests to a busy replica. After a much longer gap, it is busy anew.
+MAX_BUSY_WAIT = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,9 @@ class ReplicaPool:
         self.last_removed_at = 0.0
         self._counters = counters
         self._failures_in_a_row = dict.fromkeys(replicas, 0)
+        self._last_failure: dict[Replica, EngineError] = {}
+        # When it first and last said so.
+        self._busy: dict[Replica, tuple[float, float]] = {}
         self._removed = {replica: asyncio.Event() for replica in replicas}
         self._exclusive = asyncio.Lock()
 
@@ -62,12 +67,25 @@ class ReplicaPool:
 
     def report_success(self, replica: Replica) -> None:
         self._failures_in_a_row[replica] = 0
+        self._busy.pop(replica, None)
+
+    def report_busy(self, replica: Replica) -> float:
+        """Returns for how many seconds a replica has answered nothing else."""
+        now = time.monotonic()
+        first, last = self._busy.get(replica, (now, now))
+        first = first if now - last < 5 * MAX_BUSY_WAIT else now
+        self._busy[replica] = first, now
+        return now - first
 
     def report_failure(self, replica: Replica, error: EngineError) -> None:
         """Counts a failed request against a replica, and removes it if it is down or keeps failing."""
         # Maintenance ends attempts on purpose, and judges the replicas by itself.
         if not replica.is_serving or self.in_maintenance:
             return
+        # The requests of a batch share the error of their connection, which is one failure.
+        if error is self._last_failure.get(replica):
+            return
+        self._last_failure[replica] = error
         failures = self._failures_in_a_row[replica] = self._failures_in_a_row[replica] + 1
         if isinstance(error, UnreachableError):
             self.remove(replica, f"cannot be reached: {error}", unreachable=True)

@@ -12,10 +12,11 @@ from rollout.client.counters import Counters
 from rollout.client.deadlines import Deadlines
 from rollout.client.generation import Generation, new_request_id, version_of
 from rollout.dialects import Dialect
+from rollout.dialects.batching import Batcher
 from rollout.dialects.http import Link
 from rollout.dialects.reply import Reply, check_arrays, check_reply
 from rollout.dialects.scores import check_scores
-from rollout.errors import EngineError, ReplyError, RolloutError, UnreachableError, WrongVersionError
+from rollout.errors import BusyError, EngineError, ReplyError, RolloutError, UnreachableError, WrongVersionError
 from rollout.fleet import Endpoint
 from rollout.records import Scores
 
@@ -74,7 +75,7 @@ class Replica:
     ) -> None:
         self.index = index
         self.connect(connection)
-        # Valid replies, and lines of flushed ones.
+        # Signs of life: valid replies, lines of flushed ones, and answers that it is busy.
         self.reply_count = 0
         self._first_version = self._reported_version
         self._vocab_size = vocab_size
@@ -110,15 +111,20 @@ class Replica:
 
     def connect(self, connection: Connection) -> None:
         self.endpoint, self._link, self.dialect = connection
+        self._batcher = Batcher(self._link, self.dialect) if self.dialect.batch_route else None
         self._reported_version = version_of(self.dialect.version_label)
 
-    async def attempt(self, generation: Generation, timeout: float) -> None:
+    async def attempt(self, generation: Generation, timeout: float, may_batch: bool = False) -> None:
         """Sends one request, and adds its tokens to `generation`. That is unfinished if the engine aborted it."""
         dialect = self.dialect
         request = generation.next_request(None if dialect.flushes else self._split_tokens)
-        body, receive = dialect.encode(request), functools.partial(self._receive, generation, self.version)
+        receive = functools.partial(self._receive, generation, self.version)
+        if may_batch and self._batcher:
+            call = self._batcher.send(request, receive)
+        else:
+            call = self._link.generate(dialect.route, dialect.encode(request), receive)
         try:
-            await self._in_flight(request.id, timeout, self._link.generate(dialect.route, body, receive))
+            await self._in_flight(request.id, timeout, call)
         finally:
             generation.end_attempt(dialect.longest_prompt)
         if not generation.attempt_ended:
@@ -147,7 +153,7 @@ class Replica:
         if self._aborts:
             await asyncio.wait(self._aborts)
 
-    def _receive(self, generation: Generation, version: int, body: bytes, whole: bool) -> None:
+    def _receive(self, generation: Generation, version: int, body: bytes, whole: bool) -> bool:
         reply = self.dialect.parse(body, self._vocab_size)
         if not self.dialect._checks_replies:
             check_reply(reply, self._vocab_size)
@@ -163,6 +169,7 @@ class Replica:
         self._counters.compact_fallbacks += reply.fell_back
         generation.add(reply, version)
         self.reply_count += 1
+        return generation.attempt_ended
 
     async def _in_flight(self, request_id: str, timeout: float, call: Awaitable[T]) -> T:
         self._counters.requests += 1
@@ -174,6 +181,9 @@ class Replica:
         except TimeoutError:
             self._abort_soon(request_id)
             raise EngineError(self.state.fault or f"no complete reply within its timeout of {timeout:g} s") from None
+        except BusyError:
+            self.reply_count += 1
+            raise
         except asyncio.CancelledError:
             self._abort_soon(request_id)
             raise

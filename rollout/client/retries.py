@@ -8,13 +8,14 @@ from contextlib import asynccontextmanager
 from rollout.client.affinity import Affinity
 from rollout.client.counters import Counters
 from rollout.client.generation import Generation
-from rollout.client.pool import ReplicaPool
+from rollout.client.pool import MAX_BUSY_WAIT, ReplicaPool
 from rollout.client.replica import Replica
-from rollout.errors import EngineError, NotServedError, RefusedError, ReplyError
+from rollout.errors import BusyError, EngineError, NotServedError, RefusedError, ReplyError
 from rollout.limits import Limits, backoff_seconds
 from rollout.records import Scores
 
 MAX_BACKOFF = 30.0
+MIN_BUSY_WAIT = 0.1
 MAX_REPLICAS_PER_SCORE = 2
 
 
@@ -32,35 +33,46 @@ class Retrier:
         """Makes attempts until `generation` has a finish reason. Only those that gain no token count as failed."""
         pool, slots = self._pool, self._pool.slots
         failed: list[Replica] = []
+        avoided, waits = failed, 0
         while generation.finish_reason is None:
-            count, fault = generation.count, None
-            replica = (not failed and slots.acquire_now(affinity)) or await slots.acquire(affinity, failed)
+            count, fault, is_busy = generation.count, None, False
+            replica = (not avoided and slots.acquire_now(affinity)) or await slots.acquire(affinity, avoided)
             try:
-                await replica.attempt(generation, self._limits.request_timeout)
-                if generation.count == count and generation.finish_reason is None:
-                    raise EngineError("it aborted the request before any token")
-                pool.report_success(replica)
+                # A retry goes alone, since it may be what spoilt its batch.
+                await replica.attempt(generation, self._limits.request_timeout, may_batch=not failed)
+                if generation.count > count or generation.finish_reason:
+                    pool.report_success(replica)
+                else:
+                    # No fault of the engine's: someone else's pause does that to every request in its queue.
+                    fault = EngineError("it aborted the request before any token")
             except RefusedError as error:
                 if not isinstance(error, NotServedError) or pool.serving in ([], [replica]):
                     raise RefusedError(f"engine {replica.endpoint.url}: {error}") from None
                 fault = EngineError(str(error))
                 pool.remove(replica, f"refuses all requests: {error}")
             except EngineError as error:
-                fault = error
-                pool.report_failure(replica, error)
+                fault, is_busy = error, self._report(replica, error)
             finally:
                 slots.release(replica)
             if generation.count > count:
                 failed.clear()
+            avoided = [*failed, replica] if is_busy else failed
             if generation.finish_reason or pool.in_maintenance:
                 continue
-            if fault:
+            if is_busy:
+                affinity.start_waiting()
+                try:
+                    await self._wait_out(waits := waits + 1)
+                finally:
+                    affinity.stop_waiting()
+            elif fault:
                 failed.append(replica)
                 await self._back_off(failed, fault)
 
     async def score(self, token_ids: list[int], top_k: int) -> Scores:
         pool = self._pool
         failed: list[Replica] = []
+        busy, waits = None, 0
         while True:
             await pool.slots.wait_until_serving()
             candidates = pool.serving
@@ -70,7 +82,8 @@ class Retrier:
                 if not candidates:
                     last_fault = failed[-1].state.fault
                     raise EngineError(f"scoring {len(token_ids)} tokens failed on two engines. {last_fault}")
-            replica = min(candidates, key=lambda replica: (failed.count(replica), self._budgets[replica].demand))
+            ranks = {one: (failed.count(one), one is busy, self._budgets[one].demand) for one in candidates}
+            replica = min(ranks, key=ranks.__getitem__)
             async with self._budgets[replica].spend(len(token_ids)), self._scoring:
                 if pool.in_maintenance or not replica.is_serving:
                     continue
@@ -79,14 +92,27 @@ class Retrier:
                 except RefusedError as error:
                     raise RefusedError(f"engine {replica.endpoint.url}: {error}") from None
                 except EngineError as error:
-                    fault = error
-                    pool.report_failure(replica, error)
+                    fault, busy = error, replica if self._report(replica, error) else None
                 else:
                     pool.report_success(replica)
                     return scores
-            if not pool.in_maintenance:
+            if busy:
+                await self._wait_out(waits := waits + 1)
+            elif not pool.in_maintenance:
                 failed.append(replica)
                 await self._back_off(failed, fault)
+
+    def _report(self, replica: Replica, error: EngineError) -> bool:
+        """Returns whether the replica is only busy, for no longer than an update may take. Otherwise it has failed."""
+        if isinstance(error, BusyError) and self._pool.report_busy(replica) < self._limits.control_timeout:
+            return True
+        self._pool.report_failure(replica, error)
+        return False
+
+    async def _wait_out(self, waits: int) -> None:
+        self._counters.retries += 1
+        ceiling = min(MAX_BUSY_WAIT, MIN_BUSY_WAIT * 2 ** min(waits - 1, 10))
+        await asyncio.sleep(self._random.uniform(ceiling / 2, ceiling))
 
     async def _back_off(self, failed: Sequence[Replica], fault: EngineError) -> None:
         if len(failed) > self._limits.retries:

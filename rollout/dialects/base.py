@@ -1,6 +1,7 @@
 """What the client needs to know about a kind of engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import msgspec
@@ -19,6 +20,8 @@ class Preferences(NamedTuple):
     engine_text: bool
     flush_tokens: int | None
     keep_prefix_cache: bool = False
+    # Whether `engine_text` also holds where asking for text slows the server.
+    insists_on_text: bool = True
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
@@ -45,6 +48,12 @@ class Dialect(ABC):
     version_label: str | None = None
     # Whether it sends long replies in lines, as the user's `flush_tokens` asks.
     flushes: bool = False
+    # Where several requests can be posted at once, with the compact protocol's reply to a batch.
+    batch_route: str | None = None
+    # Whether it leaves the text to the client to spare the server, as `insists_on_text` allows.
+    skips_text: bool = False
+    # What the engine says is wrong with its own set-up.
+    warnings: Sequence[str] = ()
     # Unless this is set, the client checks every id and logprob that `parse` returns.
     _checks_replies: ClassVar[bool] = False
 
@@ -56,6 +65,10 @@ class Dialect(ABC):
     @abstractmethod
     def encode(self, request: Request) -> bytes:
         """The JSON body to post to `route`."""
+
+    def encode_batch(self, requests: Sequence[Request]) -> bytes:
+        """The JSON body to post to `batch_route`."""
+        raise NotImplementedError
 
     @abstractmethod
     def parse(self, body: bytes, width: int) -> Reply:

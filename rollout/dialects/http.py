@@ -5,6 +5,7 @@ import errno
 import functools
 import resource
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 import aiohttp
@@ -12,6 +13,7 @@ import msgspec
 from yarl import URL
 
 from rollout.errors import (
+    BusyError,
     EngineError,
     NotServedError,
     RefusedError,
@@ -24,7 +26,7 @@ from rollout.limits import Limits
 
 T = TypeVar("T")
 # Takes a body or a line, and whether that is the whole reply.
-Receiver = Callable[[bytes, bool], None]
+Receiver = Callable[[bytes, bool], object]
 CONTROL_CONNECTIONS = 64
 SPARE_FILES = 1024
 LARGE_BODY_BYTES = 2**20
@@ -91,7 +93,7 @@ class Link:
                 _parsed_url(self.url + route), data=body, headers=self._headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
-                    raise _status_error(route, response.status, await _read_whole(response, limit))
+                    raise status_error(route, response.status, await _read_whole(response, limit))
                 if response.headers.get("Content-Type", "").startswith("application/x-ndjson"):
                     await _read_lines(response.content, receive, limit)
                 elif (response.content_length or 0) > LARGE_BODY_BYTES:
@@ -111,7 +113,7 @@ class Link:
         """Whether a route is switched on. It is sent an empty request, which it can only refuse."""
         status, body = await self._control("POST", route, {}, self._headers)
         if status == 401 or status >= 500:
-            raise _status_error(route, status, body)
+            raise status_error(route, status, body)
         return status not in ABSENT_STATUSES
 
     async def get(self, route: str, reply_type: type[T]) -> T | None:
@@ -124,7 +126,7 @@ class Link:
     async def get_text(self, route: str) -> str:
         status, body = await self._control("GET", route, None, self._headers)
         if status != 200:
-            raise _status_error(route, status, body)
+            raise status_error(route, status, body)
         return body.decode(errors="replace")
 
     async def post(self, route: str, payload: object = None, *, admin: bool = False) -> Any:
@@ -136,7 +138,7 @@ class Link:
         """Makes one control call to a route that answers in plain text."""
         status, body = await self._control("POST", route, payload, self._headers)
         if status != 200:
-            raise _status_error(route, status, body)
+            raise status_error(route, status, body)
 
     async def _control(self, method: str, route: str, payload: object, headers: dict[str, str]) -> tuple[int, bytes]:
         data = None if payload is None else msgspec.json.encode(payload)
@@ -202,7 +204,7 @@ async def _read_lines(content: aiohttp.StreamReader, receive: Receiver, limit: i
 
 def _decode(route: str, status: int, body: bytes, reply_type: type[T]) -> T:
     if status != 200:
-        raise _status_error(route, status, body)
+        raise status_error(route, status, body)
     try:
         return msgspec.json.decode(body, type=reply_type)
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -215,10 +217,12 @@ def _transport_error(route: str, error: Exception) -> EngineError:
     return kind(f"{route} failed: {type(error).__name__}: {str(error) or 'no answer in time'}")
 
 
-def _status_error(route: str, status: int, body: bytes) -> RolloutError:
+def status_error(route: str, status: int, body: bytes) -> RolloutError:
     message = f"{route} answered HTTP {status}: {_server_message(body)}"
     if status == 401:
         message += " (pass the engine's API key)"
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        return BusyError(message)
     if status >= 500 or status in TRANSIENT_STATUSES:
         return EngineError(message)
     return NotServedError(message) if status < 400 or status in (401, *ABSENT_STATUSES) else RefusedError(message)

@@ -1,7 +1,11 @@
 """vLLM's token and control routes, and the compact protocol, which shares them."""
 
 import asyncio
+import functools
+import logging
+import operator
 import re
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
@@ -12,7 +16,7 @@ from rollout.dialects.compact import parse_reply
 from rollout.dialects.http import Link
 from rollout.dialects.reply import Reply
 from rollout.dialects.scores import parse_packed_scores, parse_prompt_logprobs
-from rollout.errors import EngineError, NotServedError, RefusedError
+from rollout.errors import EngineError, NotServedError, RefusedError, printable
 from rollout.records import Scores
 from rollout.sampling import Sampling
 from rollout.threads import off_loop
@@ -25,6 +29,10 @@ PROGRESS_POLL = 0.25
 TOKEN_COUNTERS = re.compile(r"^\w+:\w*(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
 # vLLM scores a prompt only while it generates something.
 ONE_TOKEN = Sampling(max_tokens=1)
+# A request overrides the other two.
+_shared_settings = operator.attrgetter(*{*Sampling.__struct_fields__} - {"max_tokens", "seed"})
+
+log = logging.getLogger(__name__)
 
 
 class _WeightInfo(msgspec.Struct):
@@ -39,6 +47,7 @@ class _Capabilities(msgspec.Struct):
     protocol: int
     encodings: list[str] = []
     features: list[str] = []
+    warnings: list[str] = []
 
 
 def sampling_fields(request: Request) -> dict[str, Any]:
@@ -163,10 +172,14 @@ class GenerateDialect(VllmDialect):
     @classmethod
     async def open(cls, link: Link, preferences: Preferences) -> Self | None:
         # A route that is switched off looks like a working one to GET. An empty request tells them apart.
-        return await super().open(link, preferences) if await link.accepts_posts(cls.route) else None
+        dialect = await super().open(link, preferences) if await link.accepts_posts(cls.route) else None
+        if dialect:
+            # With text, this route also decodes every token by itself, and renders it with its bytes.
+            dialect.skips_text = preferences.engine_text and not preferences.insists_on_text
+        return dialect
 
     def encode(self, request: Request) -> bytes:
-        return msgspec.json.encode(self._body(request, self._preferences.engine_text))
+        return msgspec.json.encode(self._body(request, self._preferences.engine_text and not self.skips_text))
 
     def parse(self, body: bytes, width: int) -> Reply:
         return parse_reply(body, width)
@@ -200,6 +213,8 @@ class CompactDialect(GenerateDialect):
     @classmethod
     async def open(cls, link: Link, preferences: Preferences) -> Self | None:
         capabilities = await link.get(cls.route, _Capabilities)
+        for warning in capabilities.warnings if capabilities else ():
+            _warn_once(warning)
         if capabilities is None or capabilities.protocol != 1:
             return None
         encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in capabilities.encodings]
@@ -207,18 +222,43 @@ class CompactDialect(GenerateDialect):
         if dialect:
             dialect.encoding, dialect.features = encodings[0], capabilities.features
             dialect.flushes = "flush" in capabilities.features
+            dialect.batch_route = f"{cls.route}/batch" if "batch" in capabilities.features else None
+            dialect.warnings = capabilities.warnings
         return dialect
 
     def encode(self, request: Request) -> bytes:
+        return msgspec.json.encode(self._compact_body(request))
+
+    def encode_batch(self, requests: Sequence[Request]) -> bytes:
+        keys: list[object] = []
+        groups: list[dict[str, Any]] = []
+        for request in requests:
+            key = request.max_tokens, _shared_settings(request.sampling), request.token_ids
+            try:
+                group = groups[keys.index(key)]
+            except ValueError:
+                group = self._compact_body(request) | {"samples": []}
+                del group["request_id"], group["sampling_params"]["seed"]
+                keys.append(key)
+                groups.append(group)
+            group["samples"].append({"request_id": request.id, "seed": request.seed})
+        return msgspec.json.encode({"groups": groups})
+
+    def _compact_body(self, request: Request) -> dict[str, Any]:
         body = self._body(request, self._preferences.engine_text)
         body["encoding"] = self.encoding
         flush_tokens = self._preferences.flush_tokens
         if flush_tokens and request.max_tokens > flush_tokens and self.flushes:
             body["flush_tokens"] = flush_tokens
-        return msgspec.json.encode(body)
+        return body
 
     async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
         if "score" not in self.features:
             return await super().score(request_id, token_ids, top_k, width)
         reply = await self._link.infer(f"{self.route}/score", {"token_ids": token_ids, "top_k": top_k})
         return parse_packed_scores(reply, len(token_ids) - 1, top_k)
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(warning: str) -> None:
+    log.warning("An engine says that %s", printable(warning))
