@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from engine_launcher.cluster.connection import ray_cluster
 from engine_launcher.kinds import KINDS
 from engine_launcher.processes.janitor import scratch_folder
-from engine_launcher.resolve import resolve
+from engine_launcher.resolve import check_environment, resolve
 from engine_launcher.spec import EngineSpec
 from engine_launcher.weights.untie import tied_names
 from rollout.errors import EngineError
@@ -95,6 +95,7 @@ def launch(
 
     config = read_model_config(os.fspath(spec.model))
     require_trust(spec.model, config, spec.trust_remote_code)
+    check_environment(spec)
     logs = Path(log_dir or tempfile.mkdtemp(prefix="rollout-logs-")).resolve()
     require_lasting(logs)
     with ExitStack() as stack:
@@ -102,11 +103,7 @@ def launch(
         cpus = max(resources.get("CPU", 1) for resources in placement.node_resources().values())
         spec = resolve(spec, placement.total_gpus(), max(1, min(int(cpus), os.cpu_count() or 1)))
         group = stack.enter_context(placement.reserve(spec))
-        kind = KINDS[spec.kind]
-        unties = (
-            spec.untie_embeddings and kind.needs_untied_weights and config.get("model_type") not in kind.always_tied
-        )
-        ties = tied_names(spec.model, spec.trust_remote_code) if unties else {}
+        ties = tied_names(spec.model, spec.trust_remote_code) if _unties(spec, config.get("model_type")) else {}
         disk = stack.enter_context(scratch_folder())
         memory = stack.enter_context(scratch_folder(SHARED_MEMORY)) if os.access(SHARED_MEMORY, os.W_OK) else None
         staging = Staging(disk, memory, stack.enter_context(closing(Shipper())), ties)
@@ -123,6 +120,12 @@ def launch(
         for start in as_completed([starts.submit(supervisor.start, weights) for supervisor in supervisors]):
             start.result()
         yield LaunchedFleet(spec, supervisors, staging, weights)
+
+
+def _unties(spec: EngineSpec, model_type: str | None) -> bool:
+    kind = KINDS[spec.kind]
+    is_needed = kind.needs_untied_weights_on_cpu and not spec.gpus
+    return spec.untie_embeddings and is_needed and model_type not in kind.always_tied
 
 
 def _close_all(supervisors: Sequence["Supervisor"]) -> None:

@@ -1,6 +1,9 @@
 """Resolves the "auto" and unset fields of an `EngineSpec`."""
 
+import functools
+import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +14,8 @@ import msgspec
 from engine_launcher.kinds import KINDS, PREFERRED
 from engine_launcher.spec import EngineSpec
 from rollout.errors import InputError, require
+
+log = logging.getLogger(__name__)
 
 
 def resolve(spec: EngineSpec, total_gpus: float, cores: int) -> EngineSpec:
@@ -47,6 +52,8 @@ def check_environment(spec: EngineSpec) -> None:
             f"the {spec.kind} engine needs {kind.package}, which {python} cannot import: install it there, "
             "or set engine.python to the interpreter of an environment that has it",
         )
+        if kind.minimum_version:
+            _require_version(python, kind.package, kind.minimum_version)
         require(kind.loads_adapters or not spec.lora_rank, f"LoRA is not supported on {spec.kind}: use vLLM")
         require(kind.can_sleep or not spec.sleeps, f"colocation (take_turns) is not supported on {spec.kind}: use vLLM")
 
@@ -72,3 +79,28 @@ def _find_python(python: str | None) -> str:
 def _has_package(python: str, package: str) -> bool:
     script = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
     return subprocess.run([python, "-P", "-c", script, package], capture_output=True).returncode == 0
+
+
+def _require_version(python: str, package: str, minimum: str) -> None:
+    script = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
+    output = subprocess.run([python, "-P", "-c", script, package], capture_output=True, text=True).stdout
+    version = output.strip().rpartition("\n")[2]
+    # A build from a clone without tags calls itself 0.1.dev, however new it is.
+    if _release(version) <= (0, 1, 0):
+        _warn_once(f"Cannot tell whether {package} ({version or 'no version'}) in {python} is {minimum} or newer")
+    elif _release(version) < _release(minimum):
+        raise InputError(
+            f"{python} has {package} {version}, and {minimum} or newer is needed: run "
+            f"{python} -m pip install --upgrade '{package}>={minimum}', or set engine.python to another environment"
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """A version's three numbers, without suffixes such as rc1, .dev5 or +cpu. Zeros if it has none."""
+    match = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
+    return tuple(map(int, match.groups("0"))) if match else (0, 0, 0)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -38,7 +38,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         max_model_len: The context length, if it is to be shorter than the model's.
         python: The interpreter of the environment that the engine is installed in.
         args: Further flags for the engine.
-        untie_embeddings: Gives tied embeddings a separate output head, for engines that need it to reload weights.
+        untie_embeddings: Gives tied embeddings a separate output head where a reload needs it: in vLLM on a CPU.
         plugin: Adds the compact protocol to engines that lack it, where there is a plugin for that.
         lora_rank: Makes room for an adapter of up to this rank.
         sleeps: Enables sleep mode, which frees the GPU for a colocated trainer in `Client.asleep`.

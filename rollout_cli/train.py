@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from engine_launcher import launch, ray_cluster
-from engine_launcher.resolve import check_environment
+from engine_launcher.resolve import check_environment, resolve
 from rollout import BlockingClient, Task, with_teacher
 from rollout.episodes.session import Agent
 from rollout.errors import require, require_package
@@ -89,6 +89,8 @@ def _launch_and_train(
             progress.update(bar, description="Training", completed=metrics["step"])
 
         engine_spec, trainer_spec = divide_resources(config, total_gpus(), os.cpu_count() or 1)
+        # What depends on the GPUs is refused here, before the trainer starts.
+        resolve(engine_spec, total_gpus(), 1)
         if config.schedule.take_turns:
             engines = stack.enter_context(launch(engine_spec, log_dir=run.logs))
             require(

@@ -50,11 +50,13 @@ class Kind(NamedTuple):
     package: str
     # The interpreter's arguments, for a replica and its port.
     command: Callable[[ReplicaConfig, int], Command]
+    # The oldest release of that package that works.
+    minimum_version: str | None = None
     tensor_parallel: bool = True
     loads_adapters: bool = True
     can_sleep: bool = True
-    # Whether reloading tied weights leaves the engine with its old output head.
-    needs_untied_weights: bool = False
+    # Whether, on a CPU, reloading tied weights leaves the engine with its old output head.
+    needs_untied_weights_on_cpu: bool = False
     # The model types that it runs with no separate head, and so cannot load untied.
     always_tied: tuple[str, ...] = ()
     # Whether its weight routes work only with a key of their own.

@@ -127,4 +127,12 @@ def _plugin_names(replica: ReplicaConfig) -> str:
     return ",".join(filter(None, dict.fromkeys([*names, PLUGIN_NAME])))
 
 
-KIND = Kind("vllm", command, needs_untied_weights=True, always_tied=ALWAYS_TIED, cpu_dtype=_cpu_dtype)
+KIND = Kind(
+    "vllm",
+    command,
+    # Earlier ones lack --enable-scale-out, or the fields that the plugin reads.
+    minimum_version="0.32.0",
+    needs_untied_weights_on_cpu=True,
+    always_tied=ALWAYS_TIED,
+    cpu_dtype=_cpu_dtype,
+)

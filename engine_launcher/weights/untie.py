@@ -1,6 +1,6 @@
 """Gives a checkpoint with tied embeddings an output head of its own.
 
-vLLM acknowledges a reload of tied weights and can keep its old head. It reloads untied ones correctly.
+On a CPU, vLLM keeps a packed copy of a tied head, which a reload leaves as it is. It reloads untied ones correctly.
 """
 
 import json

@@ -12,6 +12,7 @@ import ray
 
 from engine_launcher import EngineSpec, launch, ray_cluster
 from engine_launcher.processes.server import free_port
+from engine_launcher.weights.untie import HEAD_FILE
 from rollout import BlockingClient, RolloutError, Sampling
 from tests.support.servers import descendants, is_alive, listening_on, wait_for
 from tests.support.trajectories import episode, row
@@ -85,6 +86,13 @@ class TestWithPretendGpus:
         assert first == second and len(first) == 2
         assert first & set(log.split()[1].split(",")) == (first if takes_turns else set())
         assert ("--enable-sleep-mode" in log, "--gpu-memory-utilization 0.65" in log) == (takes_turns, takes_turns)
+
+    @pytest.mark.parametrize(("gpus", "allowed", "unties"), [(0, True, True), (0, False, False), (1, True, False)])
+    def test_embeddings_are_untied_only_on_a_cpu(self, stand_in, tiny_model, tmp_path, gpus, allowed, unties):
+        spec = EngineSpec(gpus=gpus, **stand_in | {"untie_embeddings": allowed})
+        with launch(spec, log_dir=tmp_path) as engines, engines.stage_weights(tiny_model) as path_for:
+            started = (tmp_path / "engine-0.log").read_text().partition(" serve ")[2].split()[0]
+            assert [Path(folder, HEAD_FILE).exists() for folder in (started, path_for(0))] == [unties] * 2
 
     def test_a_cluster_that_is_too_small_says_need_and_supply(self, stand_in, tiny_model):
         message = r"need 1\.5 CPUs and 6 GPUs.*has 2 CPUs and 4 GPUs"
