@@ -1,12 +1,13 @@
-"""Where the engines are, and how weights reach them."""
+"""Where the engines are, how weights reach them, and how they share a machine with a trainer."""
 
+import fcntl
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, runtime_checkable
-from urllib.parse import urlsplit
+from typing import Any, Protocol, runtime_checkable
+from urllib.parse import quote, urlsplit
 
 from rollout.errors import EngineError, InputError, require
 
@@ -14,6 +15,30 @@ from rollout.errors import EngineError, InputError, require
 LOOPBACK_COLLECTIVES = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
 )
+
+
+def collective_interfaces(environment: Mapping[str, str]) -> dict[str, str]:
+    """The network interfaces for gloo and NCCL: those that `environment` names, or else loopback."""
+    return {name: environment.get(name) or loopback for name, loopback in LOOPBACK_COLLECTIVES.items()}
+
+
+@contextmanager
+def gpu_lock(ray_context: Any, gpu_ids: Iterable[str]) -> Iterator[None]:
+    """Waits for, and holds, the right to change how much memory is free on these GPUs of this Ray node.
+
+    A starting engine sizes its cache by the whole GPU's free memory, so it is charged for what a neighbour allocates
+    meanwhile. File locks need no coordinator, and end with their process.
+    """
+    with ExitStack() as stack:
+        # In one order, so that two holders never wait for each other.
+        for gpu in sorted(set(gpu_ids)):
+            session = Path(ray_context.get_temp_dir(), ray_context.get_session_name())
+            path = session / f"rollout-{ray_context.get_node_id()}-gpu-{quote(gpu, safe='')}.lock"
+            lock = stack.enter_context(path.open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # Closing would not release it while a process that was forked meanwhile lives.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        yield
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def _launch_and_train(
             )
             trainer = stack.enter_context(RayTrainer(trainer_spec, gpu_ids=engines.gpu_ids, **functions))
         else:
-            # First, so that it loads while the engines start.
+            # First, so that it loads while the engines on other GPUs start.
             trainer = stack.enter_context(RayTrainer(trainer_spec, **functions))
             engines = stack.enter_context(launch(engine_spec, log_dir=run.logs))
         options = msgspec.structs.asdict(config.client) | {"trust_remote_code": config.trust_remote_code}

@@ -14,6 +14,7 @@ from engine_launcher.kinds.base import ReplicaConfig
 from engine_launcher.processes.janitor import scratch_folder
 from engine_launcher.processes.server import ServerProcess, start_server
 from rollout.errors import LaunchError
+from rollout.fleet import gpu_lock
 
 LOG_CHUNK_BYTES = 2**22
 
@@ -35,18 +36,18 @@ class EngineActor:
         if log is None:
             log = self._scratch_log = self._cleanup.enter_context(scratch_folder()) / f"engine-{replica.number}.log"
         spec = msgspec.structs.replace(replica.spec, python=replica.spec.python or sys.executable)
-        replica = replica._replace(spec=spec, environment=replica.environment or dict(os.environ))
+        inherited = replica.environment or os.environ
         _, _, devices = self.location()
         environment = {
-            **replica.environment,
+            **inherited,
             "CUDA_VISIBLE_DEVICES": ",".join(devices),
             # Engines call tools of their own environment, such as ninja.
-            "PATH": os.pathsep.join([str(Path(spec.python or "").parent), replica.environment.get("PATH", "")]),
+            "PATH": os.pathsep.join([str(Path(spec.python or "").parent), inherited.get("PATH", "")]),
         }
+        command = partial(command_for, replica._replace(spec=spec, environment=environment))
         try:
-            self._server = start_server(
-                partial(command_for, replica), environment, log, spec.start_timeout, port, replica.host
-            )
+            with gpu_lock(ray.get_runtime_context(), devices):
+                self._server = start_server(command, environment, log, spec.start_timeout, port, replica.host)
         except LaunchError as error:
             raise LaunchError(f"engine {replica.number} ({spec.kind}): {error}") from None
         return self._server.port

@@ -8,7 +8,7 @@ import sys
 
 from engine_launcher.kinds.base import Command, Kind, ReplicaConfig
 from engine_launcher.spec import KIND_NAMES
-from rollout.fleet import LOOPBACK_COLLECTIVES
+from rollout.fleet import collective_interfaces
 
 KINDS: dict[str, Kind] = {name: importlib.import_module(f"{__name__}.{name}").KIND for name in KIND_NAMES}
 # For "auto": the first of these that is installed. Without a GPU, the last.
@@ -23,7 +23,7 @@ def command_for(replica: ReplicaConfig, port: int) -> Command:
         [spec.python or sys.executable, "-P", *arguments, *spec.args],
         {
             "OMP_NUM_THREADS": str(spec.threads),
-            **LOOPBACK_COLLECTIVES,
+            **collective_interfaces(replica.environment),
             "DO_NOT_TRACK": "1",
             "PYTHONUNBUFFERED": "1",
             **environment,

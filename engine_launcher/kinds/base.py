@@ -33,9 +33,10 @@ class ReplicaConfig(NamedTuple):
         return str((self.spec.seed + self.number) % 2**32)
 
     @property
-    def gpu_memory_share(self) -> str:
+    def gpu_memory_share(self) -> float:
+        """The share of each GPU's total memory that the engine takes."""
         share = COLOCATED_MEMORY_SHARE if self.spec.sleeps else GPU_MEMORY_SHARE
-        return f"{share * min(self.spec.gpus or 0, 1):.3g}"
+        return share * min(self.spec.gpus or 0, 1)
 
 
 class Command(NamedTuple):

@@ -1,10 +1,14 @@
 """The command line and environment that start SGLang."""
 
+import logging
 import secrets
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
+from engine_launcher.kinds.base import GPU_MEMORY_SHARE, HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
+from rollout.errors import LaunchError, last_line
 
 # SGLang takes keys only as flags. They are added inside its process, where `ps` does not show them.
 RUN_WITH_KEY = (
@@ -12,6 +16,9 @@ RUN_WITH_KEY = (
     "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
 )
 CPU_CACHE_TOKENS = 16384
+PRINT_FREE_SHARE = "import torch; free, total = torch.cuda.mem_get_info(); print(free / total)"
+
+log = logging.getLogger(__name__)
 
 
 def command(replica: ReplicaConfig, port: int) -> Command:
@@ -35,11 +42,27 @@ def command(replica: ReplicaConfig, port: int) -> Command:
     if spec.max_model_len:
         arguments += ["--context-length", str(spec.max_model_len)]
     if spec.gpus:
-        arguments += ["--mem-fraction-static", replica.gpu_memory_share, "--tp-size", str(max(1, int(spec.gpus)))]
+        arguments += ["--mem-fraction-static", f"{_share_of_free_memory(replica):.3g}"]
+        arguments += ["--tp-size", str(max(1, int(spec.gpus)))]
     else:
         arguments += ["--device", "cpu", "--attention-backend", "torch_native", "--model-impl", "transformers"]
         arguments += ["--sleep-on-idle", "--max-total-tokens", str(max(CPU_CACHE_TOKENS, spec.max_model_len or 0))]
     return Command(arguments, environment)
+
+
+def _share_of_free_memory(replica: ReplicaConfig) -> float:
+    """The replica's share of its GPU as SGLang counts it: of the memory that is free when it starts."""
+    if (replica.spec.gpus or 0) >= 1:
+        return replica.gpu_memory_share
+    script = [replica.spec.python or sys.executable, "-P", "-c", PRINT_FREE_SHARE]
+    result = subprocess.run(script, env=replica.environment, capture_output=True, text=True)
+    if result.returncode:
+        raise LaunchError(f"cannot read its GPU's free memory: {last_line(result.stderr)}")
+    free = float(result.stdout.split()[-1])
+    if replica.gpu_memory_share > GPU_MEMORY_SHARE * free:
+        log.warning("Only %.0f%% of engine %d's GPU is free, so it gets less than its share", 100 * free, replica.number)
+        return GPU_MEMORY_SHARE
+    return replica.gpu_memory_share / free
 
 
 KIND = Kind("sglang", command, loads_adapters=False, can_sleep=False, needs_admin_key=True)

@@ -66,7 +66,7 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if spec.gpus:
-        arguments += ["--gpu-memory-utilization", replica.gpu_memory_share]
+        arguments += ["--gpu-memory-utilization", f"{replica.gpu_memory_share:.3g}"]
         if spec.sleeps:
             arguments.append("--enable-sleep-mode")
         if spec.gpus > 1:

@@ -5,6 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from engine_launcher import EngineSpec, launch, ray_cluster
 from engine_launcher.processes.server import free_port
 from engine_launcher.weights.untie import HEAD_FILE
 from rollout import BlockingClient, RolloutError, Sampling
+from rollout.fleet import gpu_lock
 from tests.support.servers import descendants, is_alive, listening_on, wait_for
 from tests.support.trajectories import episode, row
 from trainer_bridge import RayTrainer, TrainerSpec, collate
@@ -21,11 +25,14 @@ from trainer_bridge import RayTrainer, TrainerSpec, collate
 DEVICES = ["4", "6", "7", "GPU-5a2f0c1e"]
 # Stands in for an engine's interpreter, where only its place and its environment matter.
 STAND_IN = f"""#!{sys.executable} -S
-import http.server, os, sys
+import http.server, os, sys, time
 if "--port" in sys.argv:
     print("devices", os.environ["CUDA_VISIBLE_DEVICES"], "home", os.environ["HOME"], *sys.argv, flush=True)
     if "--die" in sys.argv:
         sys.exit("out of memory")
+    if "--gate" in sys.argv:
+        while not os.path.exists(sys.argv[sys.argv.index("--gate") + 1]):
+            time.sleep(0.02)
     class Health(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(200)
@@ -86,6 +93,52 @@ class TestWithPretendGpus:
         assert first == second and len(first) == 2
         assert first & set(log.split()[1].split(",")) == (first if takes_turns else set())
         assert ("--enable-sleep-mode" in log, "--gpu-memory-utilization 0.65" in log) == (takes_turns, takes_turns)
+
+    def test_engines_start_in_turn_on_one_gpu_and_together_on_different_ones(self, stand_in, tmp_path):
+        def started():
+            return [words[1] for log in tmp_path.glob("*.log") if (words := log.read_text().split())]
+
+        def watch():
+            try:
+                wait_for(lambda: len(set(started())) == 2)
+                time.sleep(2)
+                return started()
+            finally:
+                (tmp_path / "gate").touch()
+
+        spec = EngineSpec(replicas=4, gpus=0.5, args=("--gate", str(tmp_path / "gate")), **stand_in)
+        with ThreadPoolExecutor() as pool:
+            at_first = pool.submit(watch)
+            with launch(spec, log_dir=tmp_path):
+                assert len(at_first.result()) == 2 and sorted(started()) == sorted(2 * at_first.result())
+
+    @pytest.mark.faults
+    def test_a_trainer_and_an_engine_on_its_gpu_never_allocate_at_once(self, stand_in, tiny_model, tmp_path):
+        def wait_at_gate(batch):
+            (tmp_path / "stepping").touch()
+            while not (tmp_path / "gate").exists():
+                time.sleep(0.02)
+            return batch.rewards
+
+        with launch(EngineSpec(**stand_in), log_dir=tmp_path) as engines, ThreadPoolExecutor() as pool:
+            trainer = RayTrainer(TrainerSpec(model=tiny_model), advantage=wait_at_gate, gpu_ids=engines.gpu_ids)
+            with trainer:
+                trainer.logprobs([5, 6])
+                step = pool.submit(trainer.step, collate([[episode(row([5], [6]))]]))
+                wait_for((tmp_path / "stepping").exists)
+                restart = pool.submit(engines.restart, 0)
+                with pytest.raises(TimeoutError):
+                    restart.result(10)
+                (tmp_path / "gate").touch()
+                assert step.result() and restart.result()
+            # As if an engine were starting.
+            with ExitStack() as starting:
+                starting.enter_context(gpu_lock(ray.get_runtime_context(), engines.gpu_ids))
+                with trainer:
+                    loaded = pool.submit(trainer.logprobs, [5, 6])
+                    wait_for(lambda: "-> FLOCK" in Path("/proc/locks").read_text())
+                    starting.close()
+                    assert loaded.result()
 
     @pytest.mark.parametrize(("gpus", "allowed", "unties"), [(0, True, True), (0, False, False), (1, True, False)])
     def test_embeddings_are_untied_only_on_a_cpu(self, stand_in, tiny_model, tmp_path, gpus, allowed, unties):

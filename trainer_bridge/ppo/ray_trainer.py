@@ -14,7 +14,7 @@ import msgspec
 import torch
 
 from rollout.errors import LaunchError, RolloutError, require
-from rollout.fleet import LOOPBACK_COLLECTIVES
+from rollout.fleet import collective_interfaces, gpu_lock
 from rollout.model import read_model_config
 from rollout.transformers_models import require_trust
 from trainer_bridge.algorithms.objective import Advantage, PolicyLoss
@@ -41,9 +41,18 @@ class _Worker:
 
         return list(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
 
-    def start(self, spec: TrainerSpec, rank: int, gpu_ids: list[str], rendezvous: str, code: _Code) -> None:
+    def start(
+        self, spec: TrainerSpec, rank: int, gpu_ids: list[str], interfaces: dict[str, str], rendezvous: str, code: _Code
+    ) -> None:
+        import ray
+
         # Each worker sees all the workers' GPUs, so that NCCL can connect them directly.
-        os.environ.update(LOOPBACK_COLLECTIVES, CUDA_VISIBLE_DEVICES=",".join(gpu_ids))
+        os.environ.update(interfaces, CUDA_VISIBLE_DEVICES=",".join(gpu_ids))
+        # The first locks for all: the others wait for it at the rendezvous.
+        with gpu_lock(ray.get_runtime_context(), [] if rank else gpu_ids):
+            self._load(spec, rank, rendezvous, code)
+
+    def _load(self, spec: TrainerSpec, rank: int, rendezvous: str, code: _Code) -> None:
         torch.set_num_threads(spec.threads or 1)
         if on_gpu := torch.cuda.is_available():
             torch.cuda.set_device(rank)
@@ -109,9 +118,9 @@ class RayTrainer:
                 options = {"num_cpus": spec.cpus, "num_gpus": gpus, "scheduling_strategy": strategy}
                 self._workers.append(ray.remote(**options)(_Worker).remote())
             assigned = self._wait([worker.assigned_gpus.remote() for worker in self._workers]) if gpus else []
-            gpu_ids = self._borrowed or [ids[0] for ids in assigned]
+            self._gpu_ids = self._borrowed or [ids[0] for ids in assigned]
             self._starts = [
-                worker.start.remote(spec, rank, gpu_ids, rendezvous, self._code)
+                worker.start.remote(spec, rank, self._gpu_ids, collective_interfaces(os.environ), rendezvous, self._code)
                 for rank, worker in enumerate(self._workers)
             ]
             self._cleanup = stack.pop_all()
@@ -121,7 +130,7 @@ class RayTrainer:
         self._cleanup.close()
 
     def step(self, batch: Batch) -> StepResult:
-        return cast(StepResult, self._call("step", batch))
+        return cast(StepResult, self._call("step", batch, allocates=True))
 
     def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
         return cast(list[float], self._call("logprobs", token_ids, temperature))
@@ -136,16 +145,18 @@ class RayTrainer:
         self._call("save_checkpoint", Path(folder).resolve())
 
     def load_checkpoint(self, folder: Path) -> None:
-        self._call("load_checkpoint", Path(folder).resolve())
+        self._call("load_checkpoint", Path(folder).resolve(), allocates=True)
 
-    def _call(self, method: str, *arguments: object) -> object:
+    def _call(self, method: str, *arguments: object, allocates: bool = False) -> object:
+        """Runs a method on every worker. One that `allocates` much GPU memory never overlaps an engine's start."""
         import ray
 
         with self._calling:
             require(self._workers, "the trainer is not running: use it inside `with RayTrainer(...)`")
             self._wait(self._starts)
             stored = [ray.put(argument) for argument in arguments]
-            return self._wait([worker.call.remote(method, *stored) for worker in self._workers])[0]
+            with gpu_lock(ray.get_runtime_context(), self._gpu_ids if allocates else []):
+                return self._wait([worker.call.remote(method, *stored) for worker in self._workers])[0]
 
     def _wait(self, calls: list[Any]) -> list[Any]:
         import ray

@@ -64,6 +64,31 @@ def test_vllm_scales_the_attention_of_llama_4_as_its_config_says(setting, expect
     assert f'--override-generation-config {{"attn_temperature_tuning": {expected}}}' in line
 
 
+def command_of(kind, environment=None, config=None, **settings):
+    spec = EngineSpec(model="m", kind=kind, **{"gpus": 1} | settings)
+    return command_for(ReplicaConfig(spec, 0, "m", None, None, environment or {}, model_config=config or {}), 1234)
+
+
+def value_of(flag, command):
+    return command.arguments[command.arguments.index(flag) + 1] if flag in command.arguments else None
+
+
+@pytest.mark.parametrize(
+    ("gpus", "free_gb", "share"), [(0.5, 80, "0.425"), (0.5, 46, "0.739"), (0.5, 20, "0.85"), (1, None, "0.85")]
+)
+def test_sglang_gets_its_share_of_the_whole_gpu_whatever_is_free(tmp_path, caplog, gpus, free_gb, share):
+    (tmp_path / "torch.py").write_text(f"class cuda: mem_get_info = lambda: ({free_gb}, 80)")
+    command = command_of("sglang", {"PYTHONPATH": str(tmp_path)}, gpus=gpus)
+    assert value_of("--mem-fraction-static", command) == share
+    assert ("less than its share" in caplog.text) == (free_gb == 20)
+
+
+@pytest.mark.parametrize("kind", ["embedded", "vllm", "sglang"])
+def test_collectives_keep_to_loopback_unless_the_user_names_an_interface(kind):
+    environment = command_of(kind, {"NCCL_SOCKET_IFNAME": "ib0"}).environment
+    assert environment["NCCL_SOCKET_IFNAME"] == "ib0" and environment["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
+
+
 def test_sglang_gets_its_keys_outside_the_command_line():
     command = command_for(ReplicaConfig(EngineSpec(model="m", kind="sglang", gpus=2), 0, "m", None, "secret", {}), 1234)
     assert "--tp-size 2" in " ".join(command.arguments) and "secret" not in " ".join(command.arguments)
