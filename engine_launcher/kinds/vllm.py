@@ -66,7 +66,7 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     if spec.gpus:
-        arguments += ["--gpu-memory-utilization", replica.gpu_memory_share]
+        arguments += ["--gpu-memory-utilization", f"{replica.gpu_memory_share:.3g}"]
         if spec.sleeps:
             arguments.append("--enable-sleep-mode")
         if spec.gpus > 1:
@@ -127,4 +127,12 @@ def _plugin_names(replica: ReplicaConfig) -> str:
     return ",".join(filter(None, dict.fromkeys([*names, PLUGIN_NAME])))
 
 
-KIND = Kind("vllm", command, needs_untied_weights=True, always_tied=ALWAYS_TIED, cpu_dtype=_cpu_dtype)
+KIND = Kind(
+    "vllm",
+    command,
+    # Earlier ones lack --enable-scale-out, or the fields that the plugin reads.
+    minimum_version="0.32.0",
+    needs_untied_weights_on_cpu=True,
+    always_tied=ALWAYS_TIED,
+    cpu_dtype=_cpu_dtype,
+)
