@@ -8,11 +8,12 @@ JOBS ?= 2
 PYTEST = $(BIN)/pytest -n $(JOBS)
 TRAINERS_PYTEST = $(VENV)/trainers/bin/python -m pytest -n $(JOBS)
 export ROLLOUT_VLLM_PYTHON = $(ENGINES)/vllm/bin/python
+export ROLLOUT_VLLM_PACED_PYTHON = $(ENGINES)/vllm-paced/bin/python
 export ROLLOUT_SGLANG_PYTHON = $(ENGINES)/sglang/bin/python
 
 .PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-docs test-browser
-.PHONY: test-slow environments vllm-environment sglang-environment trainers-environment browser-environment
-.PHONY: benchmark-client benchmark-vllm benchmark-trl
+.PHONY: test-slow environments vllm-environment vllm-paced-environment sglang-environment trainers-environment
+.PHONY: browser-environment benchmark-client benchmark-vllm benchmark-trl
 
 install: $(VENV)/.installed
 
@@ -35,9 +36,9 @@ test: lint
 	$(PYTEST) $(ARGS)
 
 # Each is built once, and `make -j2 environments` builds two at a time.
-environments: install vllm-environment trainers-environment browser-environment
+environments: install vllm-environment vllm-paced-environment trainers-environment browser-environment
 
-vllm-environment sglang-environment:
+vllm-environment vllm-paced-environment sglang-environment:
 	PYTHON=$(PYTHON) sh tests/environments/$(@:-environment=).sh $(ENGINES)/$(@:-environment=)
 
 trainers-environment: install
@@ -51,7 +52,7 @@ test-slow: environments
 	$(PYTEST) -m '(faults or vllm or browser) and not chaos' $(ARGS)
 	$(TRAINERS_PYTEST) -m 'trainers or docs' $(ARGS)
 
-test-vllm: install vllm-environment
+test-vllm: install vllm-environment vllm-paced-environment
 	$(PYTEST) -m vllm $(ARGS)
 
 test-sglang: install sglang-environment
@@ -84,5 +85,5 @@ benchmark-client: $(ENGINES)/peers/.installed
 benchmark-trl: trainers-environment
 	$(VENV)/trainers/bin/python -m benchmarks.trl_step $(ARGS)
 
-benchmark-vllm: install vllm-environment
-	$(BIN)/python -m benchmarks.vllm_server_cost --python $(ENGINES)/vllm/bin/python $(ARGS)
+benchmark-vllm: install vllm-paced-environment
+	$(BIN)/python -m benchmarks.vllm_server_cost --python $(ROLLOUT_VLLM_PACED_PYTHON) $(ARGS)

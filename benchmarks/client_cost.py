@@ -6,7 +6,9 @@ Every client returns ids, logprobs and text, at its default settings and on the 
 import argparse
 import asyncio
 import gc
+import itertools
 import multiprocessing
+import re
 import sys
 import time
 import tracemalloc
@@ -24,10 +26,18 @@ from benchmarks.report import print_machine, print_ratio, spread
 from rollout import Client, Sampling
 from rollout.model import load_tokenizer
 
-PROMPT = list(range(1000, 1128))
-REQUESTS, TOKENS, SHORT = 256, 2048, 32
+REQUESTS, GROUP_SIZE, TOKENS, SHORT = 256, 8, 2048, 32
+PROMPTS = [[1000 + index // GROUP_SIZE + position for position in range(128)] for index in range(10 * REQUESTS)]
 SHORT_REPEATS = 6
-TARGETS = {"packed": "at least 8", "pairs": "at least 4", "stock generate": "at least 3", "stock completions": "none"}
+# For long replies and for short ones.
+TARGETS = {
+    "packed": ("at least 15", "at least 3"),
+    "packed, no two lines together": ("none", "none"),
+    "pairs": ("at least 4", "at least 1"),
+    "stock generate, default": ("none", "none"),
+    "stock generate, text=engine": ("at least 3", "at least 1"),
+    "stock completions": ("none", "at least 1"),
+}
 
 # Takes a number of requests and their length, and returns (ids, logprobs, text) of the first, and all results.
 Run = Callable[[int, int], Awaitable[tuple[tuple[Any, Any, str], object]]]
@@ -37,9 +47,9 @@ async def ours(stack: AsyncExitStack, url: str, **options: Any) -> Run:
     client = await stack.enter_async_context(Client(url, **options))
 
     async def run(requests: int, tokens: int) -> Any:
-        sampling = Sampling(max_tokens=tokens, seed=1)
-        outs = await asyncio.gather(*(client.generate(PROMPT, sampling) for _ in range(requests)))
-        assert client.counters.retries == client.counters.local_decodes == 0
+        samplings = [Sampling(max_tokens=tokens, seed=seed) for seed in range(GROUP_SIZE)]
+        outs = await asyncio.gather(*map(client.generate, PROMPTS[:requests], itertools.cycle(samplings)))
+        assert client.counters.retries == 0
         return (outs[0].token_ids, outs[0].logprobs, outs[0].text), outs
 
     return run
@@ -55,7 +65,7 @@ async def skyrl(stack: AsyncExitStack, url: str, tokenizer: Any) -> Run:
 
     async def run(requests: int, tokens: int) -> Any:
         sampling = {"max_tokens": tokens, "logprobs": 0}
-        out = await client.generate({"prompt_token_ids": [PROMPT] * requests, "sampling_params": sampling})
+        out = await client.generate({"prompt_token_ids": PROMPTS[:requests], "sampling_params": sampling})
         return (out["response_ids"][0], out["response_logprobs"][0], out["responses"][0]), out
 
     return run
@@ -66,14 +76,14 @@ async def plain(stack: AsyncExitStack, url: str, tokenizer: Any) -> Run:
 
     client = await stack.enter_async_context(httpx.AsyncClient(timeout=None, trust_env=False))
 
-    async def one(tokens: int) -> tuple[Any, Any, str]:
-        body = {"token_ids": PROMPT, "sampling_params": {"max_tokens": tokens, "logprobs": 1}}
+    async def one(prompt: list[int], tokens: int) -> tuple[Any, Any, str]:
+        body = {"token_ids": prompt, "sampling_params": {"max_tokens": tokens, "logprobs": 1}}
         (choice,) = (await client.post(f"{url}/inference/v1/generate", json=body)).json()["choices"]
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         return choice["token_ids"], logprobs, tokenizer.decode(choice["token_ids"])
 
     async def run(requests: int, tokens: int) -> Any:
-        outs = await asyncio.gather(*(one(tokens) for _ in range(requests)))
+        outs = await asyncio.gather(*(one(prompt, tokens) for prompt in PROMPTS[:requests]))
         return outs[0], outs
 
     return run
@@ -106,36 +116,40 @@ async def held_bytes_per_token(run: Run) -> float:
     return freed / (REQUESTS * TOKENS)
 
 
-async def benchmark(url: str, rounds: int) -> None:
+async def benchmark(url: str, rounds: int, only: str) -> None:
+    names = [name for name in TARGETS if re.search(only, name)]
     tokenizer = load_tokenizer(MODEL)
     async with AsyncExitStack() as stack:
         clients = {
             "plain": await plain(stack, f"{url}/stock", tokenizer),
             "SkyRL": await skyrl(stack, f"{url}/stock", tokenizer),
             "packed": await ours(stack, f"{url}/compact"),
+            "packed, no two lines together": await ours(stack, f"{url}/uneven"),
             "pairs": await ours(stack, f"{url}/compact", encoding="pairs"),
-            "stock generate": await ours(stack, f"{url}/stock"),
+            "stock generate, default": await ours(stack, f"{url}/stock"),
+            "stock generate, text=engine": await ours(stack, f"{url}/stock", text="engine"),
             "stock completions": await ours(stack, f"{url}/completions"),
         }
         base, short = (REQUESTS, TOKENS), (REQUESTS, SHORT)
         scaled = {"10x the requests": (10 * REQUESTS, TOKENS), "10x the length": (REQUESTS, 10 * TOKENS)}
         # Figures that are compared are measured close together. Short replies take a moment, so they are repeated.
         cases = [("plain", base), ("plain", short), ("SkyRL", base)]
-        cases += [(name, shape) for name in TARGETS for shape in (base, *scaled.values())]
-        cases += [(name, short) for name in ("SkyRL", *TARGETS)] * SHORT_REPEATS
+        cases += [(name, shape) for name in names for shape in (base, *scaled.values())]
+        cases += [(name, short) for name in ("SkyRL", *names)] * SHORT_REPEATS
         costs = defaultdict(list)
         for _ in range(rounds):
             for name, shape in cases:
                 costs[name, shape].append(await microseconds_per_token(clients[name], *shape))
 
         print_machine()
-        for name, run in clients.items():
+        for name in ("plain", "SkyRL", *names):
             long_cost, short_cost = spread(costs[name, base]), spread(costs[name, short])
-            held = await held_bytes_per_token(run)
+            held = await held_bytes_per_token(clients[name])
             print(f"{name}: {long_cost} µs/token; {short_cost} at {SHORT} tokens; holds {held:.1f} bytes/token")
-    for name, target in TARGETS.items():
+    for name in names:
+        target, short_target = TARGETS[name]
         print_ratio(f"SkyRL / {name}", costs["SkyRL", base], costs[name, base], target)
-        print_ratio(f"  at {SHORT} tokens", costs["SkyRL", short], costs[name, short], "at least 1")
+        print_ratio(f"  at {SHORT} tokens", costs["SkyRL", short], costs[name, short], short_target)
         for label, shape in scaled.items():
             print_ratio(f"  own cost with {label}", costs[name, shape], costs[name, base], "at most 1.25")
 
@@ -144,6 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="a folder that SkyRL and httpx are installed in")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a pattern for the rows to run beside the peers")
     options = parser.parse_args()
     sys.path.append(options.peers)
     context = multiprocessing.get_context("spawn")
@@ -151,7 +166,7 @@ def main() -> None:
     server = context.Process(target=serve, args=[there], daemon=True)
     server.start()
     try:
-        asyncio.run(benchmark(here.recv(), options.rounds))
+        asyncio.run(benchmark(here.recv(), options.rounds, options.only))
     finally:
         here.send("stop")
         server.join()

@@ -83,10 +83,12 @@ async def answer(request: web.Request) -> web.StreamResponse:
     match request.method, route:
         case "GET", "v1/models":
             return web.json_response({"data": [{"id": MODEL}]})
-        case "GET", "inference/v1/rollout" if kind == "compact":
-            return web.json_response({"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush"]})
+        case "GET", "inference/v1/rollout" if kind in ("compact", "uneven"):
+            return web.json_response({"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "batch"]})
         case "POST", "inference/v1/rollout":
             return await compact(request, body)
+        case "POST", "inference/v1/rollout/batch":
+            return await batch(request, body["groups"], is_uneven=kind == "uneven")
         case "POST", "inference/v1/generate" if kind != "completions":
             if not body:
                 return web.Response(status=400)
@@ -98,17 +100,38 @@ async def answer(request: web.Request) -> web.StreamResponse:
     return web.Response(body=data, content_type="application/json")
 
 
-async def compact(request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
+def lines_for(body: dict[str, Any]) -> list[bytes]:
     count = body["sampling_params"]["max_tokens"]
-    lines = compact_lines(count, body["encoding"], body.get("flush_tokens", count))
+    return compact_lines(count, body["encoding"], body.get("flush_tokens", count))
+
+
+async def compact(request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
+    lines = lines_for(body)
     if len(lines) == 1:
         return web.Response(body=lines[0], content_type="application/json")
+    return await write_apart(request, lines, 0.1)
+
+
+async def batch(request: web.Request, groups: list[dict[str, Any]], is_uneven: bool) -> web.StreamResponse:
+    """As from our plugin, the lines of one step go out together. Replies of uneven length would share no step."""
+    replies = [
+        [b'{"request_id":"%b",%b' % (sample["request_id"].encode(), line[1:]) for line in lines_for(group)]
+        for group in groups
+        for sample in group["samples"]
+    ]
+    steps = list(zip(*replies, strict=True))
+    if is_uneven:
+        return await write_apart(request, [line for step in steps for line in step], 0.1 / len(replies))
+    return await write_apart(request, [b"".join(step) for step in steps], 0.1)
+
+
+async def write_apart(request: web.Request, parts: list[bytes], seconds: float) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     await response.prepare(request)
-    for line in lines:
-        # As from a real engine, each line arrives by itself and wakes the client once.
-        await asyncio.sleep(0.1)
-        await response.write(line)
+    for part in parts:
+        # As from a real engine, each part arrives by itself and wakes the client once.
+        await asyncio.sleep(seconds)
+        await response.write(part)
     return response
 
 

@@ -1,6 +1,5 @@
 """Resolves the "auto" and unset fields of an `EngineSpec`."""
 
-import functools
 import logging
 import os
 import re
@@ -13,7 +12,7 @@ import msgspec
 
 from engine_launcher.kinds import KINDS, PREFERRED
 from engine_launcher.spec import EngineSpec
-from rollout.errors import InputError, require
+from rollout.errors import InputError, require, warn_once
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +26,7 @@ def resolve(spec: EngineSpec, total_gpus: float, cores: int) -> EngineSpec:
         kind = next((name for name in PREFERRED if gpus and _has_package(python, KINDS[name].package)), PREFERRED[-1])
     check_environment(msgspec.structs.replace(spec, kind=kind))
     require(gpus <= 1 or KINDS[kind].tensor_parallel, f"the {kind} engine runs on one GPU: use more replicas")
+    KINDS[kind].check(msgspec.structs.replace(spec, gpus=gpus))
     model = os.fspath(spec.model)
     only_dtype = None if gpus else KINDS[kind].cpu_dtype(model)
     require(
@@ -87,7 +87,7 @@ def _require_version(python: str, package: str, minimum: str) -> None:
     version = output.strip().rpartition("\n")[2]
     # A build from a clone without tags calls itself 0.1.dev, however new it is.
     if _release(version) <= (0, 1, 0):
-        _warn_once(f"Cannot tell whether {package} ({version or 'no version'}) in {python} is {minimum} or newer")
+        warn_once(log, f"Cannot tell whether {package} ({version or 'no version'}) in {python} is {minimum} or newer")
     elif _release(version) < _release(minimum):
         raise InputError(
             f"{python} has {package} {version}, and {minimum} or newer is needed: run "
@@ -99,8 +99,3 @@ def _release(version: str) -> tuple[int, ...]:
     """A version's three numbers, without suffixes such as rc1, .dev5 or +cpu. Zeros if it has none."""
     match = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
     return tuple(map(int, match.groups("0"))) if match else (0, 0, 0)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning(message)

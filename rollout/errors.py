@@ -1,7 +1,9 @@
 """Every error that this project raises on purpose."""
 
 import difflib
+import functools
 import importlib.util
+import logging
 import re
 from collections.abc import Iterable
 
@@ -76,6 +78,11 @@ class StorageError(RolloutError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(log: logging.Logger, message: str) -> None:
+    log.warning("%s", message)
 
 
 def require_package(module: str, feature: str) -> None:

@@ -1,9 +1,11 @@
 """What the launcher needs to know about a kind of engine."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from engine_launcher.spec import EngineSpec
+from rollout.errors import require
 
 HOST = "127.0.0.1"
 # Above the client's, so that the client is the one that closes an idle socket.
@@ -39,6 +41,16 @@ class ReplicaConfig(NamedTuple):
         return share * min(self.spec.gpus or 0, 1)
 
 
+def count_in(spec: EngineSpec, *flags: str) -> int | None:
+    """The number that the user's `args` give to a flag, under any of its names."""
+    words = [part for argument in spec.args for part in argument.split("=", 1)]
+    values = [value for flag, value in itertools.pairwise(words) if flag.replace("_", "-") in flags]
+    if not values:
+        return None
+    require(values[-1].isdecimal() and int(values[-1]), f"{flags[0]} must be 1 or more, not {values[-1]!r}")
+    return int(values[-1])
+
+
 class Command(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
@@ -62,5 +74,7 @@ class Kind(NamedTuple):
     always_tied: tuple[str, ...] = ()
     # Whether its weight routes work only with a key of their own.
     needs_admin_key: bool = False
+    # Raises if it cannot run with these settings, whose `gpus` is resolved.
+    check: Callable[[EngineSpec], None] = lambda spec: None
     # The only precision in which it runs a model on a CPU, or None if any will do.
     cpu_dtype: Callable[[str], str | None] = lambda model: None

@@ -7,8 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from engine_launcher.kinds.base import GPU_MEMORY_SHARE, HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
-from rollout.errors import LaunchError, last_line
+from engine_launcher.kinds.base import GPU_MEMORY_SHARE, HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig, count_in
+from engine_launcher.spec import EngineSpec
+from rollout.errors import LaunchError, last_line, require
 
 # SGLang takes keys only as flags. They are added inside its process, where `ps` does not show them.
 RUN_WITH_KEY = (
@@ -50,6 +51,17 @@ def command(replica: ReplicaConfig, port: int) -> Command:
     return Command(arguments, environment)
 
 
+def _check_parallelism(spec: EngineSpec) -> None:
+    # With that older flag, the ranks divide the GPUs of the tensor-parallel group.
+    ranks = None if "--enable-dp-attention" in spec.args else count_in(spec, "--dp-size", "--data-parallel-size")
+    stages = count_in(spec, "--pp-size", "--pipeline-parallel-size")
+    require(
+        not spec.gpus or (ranks or 1) == (stages or 1) == 1,
+        "SGLang's tensor parallelism takes all of a replica's GPUs, so none are left for the data or pipeline "
+        "parallelism in args: set replicas instead, or use --attn-dp-size",
+    )
+
+
 def _share_of_free_memory(replica: ReplicaConfig) -> float:
     """The replica's share of its GPU as SGLang counts it: of the memory that is free when it starts."""
     if (replica.spec.gpus or 0) >= 1:
@@ -60,9 +72,11 @@ def _share_of_free_memory(replica: ReplicaConfig) -> float:
         raise LaunchError(f"cannot read its GPU's free memory: {last_line(result.stderr)}")
     free = float(result.stdout.split()[-1])
     if replica.gpu_memory_share > GPU_MEMORY_SHARE * free:
-        log.warning("Only %.0f%% of engine %d's GPU is free, so it gets less than its share", 100 * free, replica.number)
+        log.warning(
+            "Only %.0f%% of engine %d's GPU is free, so it gets less than its share", 100 * free, replica.number
+        )
         return GPU_MEMORY_SHARE
     return replica.gpu_memory_share / free
 
 
-KIND = Kind("sglang", command, loads_adapters=False, can_sleep=False, needs_admin_key=True)
+KIND = Kind("sglang", command, loads_adapters=False, can_sleep=False, needs_admin_key=True, check=_check_parallelism)

@@ -1,6 +1,7 @@
 """The command line and environment that start vLLM, with our plugin."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -8,7 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig
+from engine_launcher.kinds.base import HOST, KEEPALIVE_SECONDS, Command, Kind, ReplicaConfig, count_in
+from engine_launcher.spec import EngineSpec
+from rollout.errors import require
 from rollout.model import read_model_config
 from rollout.transformers_models import linear_layer_names, skeleton_of
 
@@ -17,7 +20,19 @@ PLUGIN_NAME = "rollout"
 CPU_WORKER = "rollout_vllm_cpu_worker.RepackingWorker"
 ALWAYS_TIED = ("gemma2", "gemma3n", "gemma3n_text", "cohere", "cohere2", "cohere2_moe")
 # The only limits that vLLM accepts.
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# Its own limits of 4 and 128 are for servers that strangers use.
+STOP_LIMITS = {"VLLM_MAX_STOP_STRINGS": "1024", "VLLM_MAX_STOP_TOKEN_IDS": "65536"}
+MAX_TOP_K = 1024
+DATA_PARALLEL = ("--data-parallel-size", "-dp")
+# Each of these multiplies the GPUs that an engine needs.
+PARALLEL_FLAGS = (DATA_PARALLEL, ("--pipeline-parallel-size", "-pp"), ("--prefill-context-parallel-size", "-pcp"))
+API_SERVERS = ("--api-server-count", "-asc")
+# With these, an engine has several addresses or nodes, and one update would not reach all of it.
+SPLITTING_FLAGS = (
+    *("--data-parallel-external-lb", "-dpe", "--data-parallel-hybrid-lb", "-dph", "--data-parallel-rank", "-dpn"),
+    *("--data-parallel-multi-port-external-lb", "-dpm", "--data-parallel-start-rank", "-dpr", "--headless"),
+)
 # What vLLM loads while VLLM_PLUGINS is unset: every plugin but those that add routes.
 LIST_DEFAULT_PLUGINS = """
 from importlib.metadata import distributions
@@ -38,6 +53,7 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         *("--generation-config", "vllm"),
         # Otherwise logprobs leave out the temperature.
         *("--logprobs-mode", "processed_logprobs"),
+        *("--max-logprobs", str(MAX_TOP_K)),
         "--disable-uvicorn-access-log",
     ]
     environment = {
@@ -46,17 +62,22 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEPALIVE_SECONDS),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_API_KEY": replica.api_key or "",
+        **{name: replica.environment.get(name, limit) for name, limit in STOP_LIMITS.items()},
     }
     if spec.plugin:
         environment["VLLM_PLUGINS"] = _plugin_names(replica)
     if replica.api_key:
         arguments += ["--middleware", "rollout_vllm_guard.RequireKey"]
-        # That front end has no middleware.
+    if spec.plugin or replica.api_key:
+        # That front end loads neither plugins nor middleware.
         environment["VLLM_USE_RUST_FRONTEND"] = "0"
     if replica.model_config.get("model_type") in ("llama4", "llama4_text"):
         # Otherwise it goes by max_model_len, not by the config. That shows only past 8,191 tokens, beyond any probe.
         is_tuned = bool(_text_config(replica.model_config).get("attn_temperature_tuning", True))
         arguments += ["--override-generation-config", json.dumps({"attn_temperature_tuning": is_tuned})]
+    if count_in(spec, *DATA_PARALLEL) and not count_in(spec, *API_SERVERS):
+        # Its default, one for each rank, would rule out adapters and batches.
+        arguments += [API_SERVERS[0], "1"]
     if spec.trust_remote_code:
         arguments.append("--trust-remote-code")
     if spec.max_model_len:
@@ -70,8 +91,9 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         if spec.sleeps:
             arguments.append("--enable-sleep-mode")
         if spec.gpus > 1:
+            arguments += ["--tensor-parallel-size", str(int(spec.gpus) // _tensor_parallel_groups(spec))]
             # The actor already holds the GPUs, so vLLM must not ask Ray for them again.
-            arguments += ["--tensor-parallel-size", str(int(spec.gpus)), "--distributed-executor-backend", "mp"]
+            arguments += ["--distributed-executor-backend", "mp"]
     else:
         arguments += _cpu_arguments(replica)
         environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
@@ -80,6 +102,26 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         paths = [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return Command(arguments, environment)
+
+
+def _check_parallelism(spec: EngineSpec) -> None:
+    for argument in spec.args:
+        flag = argument.partition("=")[0].replace("_", "-")
+        require(flag not in SPLITTING_FLAGS, f"args cannot hold {flag}, as an engine has one address: set replicas")
+    groups = _tensor_parallel_groups(spec)
+    require(
+        groups == 1 or (spec.gpus or 0) % groups == 0,
+        f"the parallelism in args needs {groups} GPUs for each replica, or a multiple for tensor "
+        f"parallelism, but gpus is {spec.gpus}: set gpus={groups}",
+    )
+    require(
+        not spec.lora_rank or (count_in(spec, *API_SERVERS) or 1) == 1,
+        "vLLM cannot load adapters with several API servers: remove --api-server-count from args, or use more replicas",
+    )
+
+
+def _tensor_parallel_groups(spec: EngineSpec) -> int:
+    return math.prod(count_in(spec, *names) or 1 for names in PARALLEL_FLAGS)
 
 
 def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
@@ -134,5 +176,6 @@ KIND = Kind(
     minimum_version="0.32.0",
     needs_untied_weights_on_cpu=True,
     always_tied=ALWAYS_TIED,
+    check=_check_parallelism,
     cpu_dtype=_cpu_dtype,
 )

@@ -7,6 +7,7 @@ metrics stay vLLM's own. Logprobs that are not carried here simply arrive with t
 
 import contextlib
 import functools
+import os
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,9 @@ log = init_logger("vllm.rollout")
 
 def install_sender() -> None:
     """A general plugin. Unlike `--scheduler-cls`, it keeps whichever scheduler vLLM or the user chooses."""
+    # vLLM loads general plugins unasked, and this folder may be on its path only for the key's guard.
+    if "rollout" not in os.environ.get("VLLM_PLUGINS", "").split(","):
+        return
     try:
         from vllm.v1.core.sched.scheduler import Scheduler
         from vllm.v1.engine import EngineCoreOutput
@@ -46,7 +50,8 @@ def install_sender() -> None:
 
 def _gather(step: Any, requests: dict[str, Any], output_type: Any) -> None:
     """Moves the logprobs of marked requests into one extra output. A finished request keeps its last ones."""
-    gathered, rows = [], []
+    gathered = []
+    rows: list[float] = []
     for output in step.outputs:
         if output.new_logprobs is not None and (request := requests.get(output.request_id)):
             extra = request.sampling_params.extra_args

@@ -29,6 +29,7 @@ class ReplicaPool:
         self._counters = counters
         self._failures_in_a_row = dict.fromkeys(replicas, 0)
         self._last_failure: dict[Replica, EngineError] = {}
+        self._last_empty_abort = dict.fromkeys(replicas, 0.0)
         # When it first and last said so.
         self._busy: dict[Replica, tuple[float, float]] = {}
         self._removed = {replica: asyncio.Event() for replica in replicas}
@@ -76,6 +77,12 @@ class ReplicaPool:
         first = first if now - last < 5 * MAX_BUSY_WAIT else now
         self._busy[replica] = first, now
         return now - first
+
+    def report_empty_abort(self, replica: Replica, error: EngineError, sent_at: float) -> None:
+        """Those of requests that were in flight together are one failure: someone else's pause aborts a whole queue."""
+        if sent_at >= self._last_empty_abort[replica]:
+            self._last_empty_abort[replica] = time.monotonic()
+            self.report_failure(replica, error)
 
     def report_failure(self, replica: Replica, error: EngineError) -> None:
         """Counts a failed request against a replica, and removes it if it is down or keeps failing."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -37,14 +38,15 @@ class Retrier:
         while generation.finish_reason is None:
             count, fault, is_busy = generation.count, None, False
             replica = (not avoided and slots.acquire_now(affinity)) or await slots.acquire(affinity, avoided)
+            sent_at = time.monotonic()
             try:
                 # A retry goes alone, since it may be what spoilt its batch.
                 await replica.attempt(generation, self._limits.request_timeout, may_batch=not failed)
                 if generation.count > count or generation.finish_reason:
                     pool.report_success(replica)
                 else:
-                    # No fault of the engine's: someone else's pause does that to every request in its queue.
                     fault = EngineError("it aborted the request before any token")
+                    pool.report_empty_abort(replica, fault, sent_at)
             except RefusedError as error:
                 if not isinstance(error, NotServedError) or pool.serving in ([], [replica]):
                     raise RefusedError(f"engine {replica.endpoint.url}: {error}") from None

@@ -1,5 +1,6 @@
 """SGLang's `/generate` and its control routes."""
 
+import logging
 from operator import attrgetter
 from typing import Any, Literal, Self
 
@@ -19,9 +20,14 @@ from rollout.dialects.reply import (
     require_tiling,
 )
 from rollout.dialects.scores import build_scores
-from rollout.errors import EngineError, RefusedError, ReplyError
+from rollout.errors import EngineError, RefusedError, ReplyError, warn_once
 from rollout.records import Scores
 from rollout.threads import off_loop
+
+# What its longest prompt leaves of the tokens that one request may hold.
+PROMPT_MARGIN = 6
+
+log = logging.getLogger(__name__)
 
 
 class _ModelInfo(msgspec.Struct):
@@ -33,6 +39,7 @@ class _ModelInfo(msgspec.Struct):
 class _ServerInfo(msgspec.Struct):
     device: str | None = None
     max_req_input_len: int | None = None
+    speculative_algorithm: str | None = None
 
 
 class _Entry(msgspec.Struct, array_like=True, gc=False):
@@ -89,9 +96,12 @@ class SglangDialect(Dialect):
         self._flush_cache = not preferences.keep_prefix_cache
         # On a CPU, a seed can kill the server: it needs kernels that may not be installed.
         self._takes_seeds = server.device != "cpu"
+        self._seed_warning = _seed_warning(server)
         self.longest_prompt = server.max_req_input_len
         self.model = info.tokenizer_path or info.model_path
-        self.context_length = context_length
+        # A small cache, or the tokens that speculative decoding reserves, make it shorter than the model's.
+        request_limit = server.max_req_input_len and server.max_req_input_len + PROMPT_MARGIN
+        self.context_length = min(filter(None, [context_length, request_limit]), default=None)
         self.version_label = info.weight_version
 
     @classmethod
@@ -106,6 +116,8 @@ class SglangDialect(Dialect):
         sampling = request.sampling
         if sampling.ignore_eos and sampling.stop_token_ids:
             raise RefusedError("SGLang ignores stop_token_ids when ignore_eos is set: use only one of them")
+        if request.seed is not None:
+            warn_once(log, self._seed_warning)
         parameters = {
             "n": 1,
             "max_new_tokens": request.max_tokens,
@@ -173,6 +185,14 @@ class SglangDialect(Dialect):
 
     async def resume(self) -> None:
         await self._link.post("/continue_generation", {}, admin=True)
+
+
+def _seed_warning(server: _ServerInfo) -> str:
+    if server.device == "cpu":
+        return "SGLang gets no seeds on a CPU, where they can kill it, so its samples do not repeat"
+    if server.speculative_algorithm:
+        return "SGLang ignores seeds under speculative decoding, so its samples do not repeat"
+    return "Seeds put SGLang on its slower sampler. If samples need not repeat, set send_seeds=False"
 
 
 def _request_body(

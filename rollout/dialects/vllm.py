@@ -1,7 +1,6 @@
 """vLLM's token and control routes, and the compact protocol, which shares them."""
 
 import asyncio
-import functools
 import logging
 import operator
 import re
@@ -16,7 +15,7 @@ from rollout.dialects.compact import parse_reply
 from rollout.dialects.http import Link
 from rollout.dialects.reply import Reply
 from rollout.dialects.scores import parse_packed_scores, parse_prompt_logprobs
-from rollout.errors import EngineError, NotServedError, RefusedError, printable
+from rollout.errors import EngineError, NotServedError, RefusedError, printable, warn_once
 from rollout.records import Scores
 from rollout.sampling import Sampling
 from rollout.threads import off_loop
@@ -124,7 +123,7 @@ class VllmDialect(Dialect):
         await self._finish_update(version)
 
     async def load_adapter(self, path: str, version: int) -> None:
-        # Not loaded in place: vLLM would then read the files again for every request.
+        # Not loaded in place: vLLM 0.32 would then read the files again for every request.
         await self._unload_adapter()
         try:
             await self._link.command("/v1/load_lora_adapter", {"lora_name": ADAPTER_NAME, "lora_path": path})
@@ -214,7 +213,7 @@ class CompactDialect(GenerateDialect):
     async def open(cls, link: Link, preferences: Preferences) -> Self | None:
         capabilities = await link.get(cls.route, _Capabilities)
         for warning in capabilities.warnings if capabilities else ():
-            _warn_once(warning)
+            warn_once(log, f"An engine says that {printable(warning)}")
         if capabilities is None or capabilities.protocol != 1:
             return None
         encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in capabilities.encodings]
@@ -257,8 +256,3 @@ class CompactDialect(GenerateDialect):
             return await super().score(request_id, token_ids, top_k, width)
         reply = await self._link.infer(f"{self.route}/score", {"token_ids": token_ids, "top_k": top_k})
         return parse_packed_scores(reply, len(token_ids) - 1, top_k)
-
-
-@functools.lru_cache(maxsize=64)
-def _warn_once(warning: str) -> None:
-    log.warning("An engine says that %s", printable(warning))

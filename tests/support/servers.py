@@ -55,4 +55,6 @@ def listening_on(port):
 
 
 def engine_settings(kind):
-    return {"kind": kind, "python": None if kind == "embedded" else os.environ[f"ROLLOUT_{kind.upper()}_PYTHON"]}
+    """`kind` may also be "vllm_paced": the official vLLM, with a worker that needs no GPU."""
+    python = None if kind == "embedded" else os.environ[f"ROLLOUT_{kind.upper()}_PYTHON"]
+    return {"kind": kind.removesuffix("_paced"), "python": python}

@@ -120,7 +120,9 @@ class RayTrainer:
             assigned = self._wait([worker.assigned_gpus.remote() for worker in self._workers]) if gpus else []
             self._gpu_ids = self._borrowed or [ids[0] for ids in assigned]
             self._starts = [
-                worker.start.remote(spec, rank, self._gpu_ids, collective_interfaces(os.environ), rendezvous, self._code)
+                worker.start.remote(
+                    spec, rank, self._gpu_ids, collective_interfaces(os.environ), rendezvous, self._code
+                )
                 for rank, worker in enumerate(self._workers)
             ]
             self._cleanup = stack.pop_all()

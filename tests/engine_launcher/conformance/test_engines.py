@@ -13,7 +13,7 @@ import pytest
 from engine_launcher import EngineSpec, launch
 from engine_launcher.conformance import EngineConformance
 from engine_launcher.conformance.models import CONTEXT, VOCAB_SIZE, Reference, build_model, build_tokenizer
-from rollout import BlockingClient, Client, RolloutError, Sampling
+from rollout import BlockingClient, Client, Limits, RolloutError, Sampling
 from rollout.blocking import examine_blocking
 from rollout.client.core import core_of
 from tests.support.servers import engine_settings
@@ -44,11 +44,13 @@ def launched(kind, model, logs, **settings):
 
 @pytest.fixture(scope="module")
 def stock_vllm(tiny_model, tmp_path_factory):
-    with launched("vllm", tiny_model, tmp_path_factory.mktemp("logs"), plugin=False) as engines:
+    with launched("vllm_paced", tiny_model, tmp_path_factory.mktemp("logs"), plugin=False) as engines:
         yield engines
 
 
 class Launched(EngineConformance):
+    settings: ClassVar = {}
+
     @pytest.fixture(scope="class")
     @classmethod
     def model(cls, tiny_model):
@@ -57,22 +59,23 @@ class Launched(EngineConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def engines(cls, model, tmp_path_factory):
-        with launched(cls.kind, model, tmp_path_factory.mktemp("logs")) as engines:
+        with launched(cls.kind, model, tmp_path_factory.mktemp("logs"), **cls.settings) as engines:
             yield engines
 
     def test_a_url_and_a_key_are_enough_to_get_the_best_route_and_its_text(self, engines):
         url = engines.endpoints()[0].url
-        with BlockingClient(url, api_key=KEY, **self.client_options) as client:
-            client.generate("one", Sampling(max_tokens=2))
-            assert (client.routes, client.counters.local_decodes) == ({url: self.route}, 0)
+        for text, local_decodes in (("auto", self.route == "/inference/v1/generate"), ("engine", 0)):
+            with BlockingClient(url, api_key=KEY, text=text, **self.client_options) as client:
+                client.generate("one", Sampling(max_tokens=2))
+                assert (client.routes, client.counters.local_decodes) == ({url: self.route}, local_decodes)
         with pytest.raises(RolloutError, match="API key"):
             BlockingClient(url).__enter__()
 
     async def test_the_route_needs_the_key(self, engines):
         assert (await post(engines, self.route, {}, headers={}))[0] == 401
 
-    def test_the_doctor_skips_nothing(self, client):
-        assert [finding for finding in examine_blocking(client) if finding.status != "pass"] == []
+    def test_the_doctor_skips_only_the_tools_that_the_template_lacks(self, client):
+        assert [finding.check for finding in examine_blocking(client) if finding.status != "pass"] == ["tool calls"]
 
     async def test_a_busy_engine_shows_progress(self, engines):
         async with Client(engines, **self.client_options) as client, asyncio.timeout(60):
@@ -83,6 +86,8 @@ class Launched(EngineConformance):
 
     @pytest.mark.parametrize("keep", [False, True])
     def test_an_old_prefix_serves_new_weights_only_on_request(self, engines, model, next_model, keep):
+        if keep and self.kind == "vllm_paced":
+            pytest.skip("the paced worker has no cache")
         prompt, sampling = list(range(50, 200)), Sampling(max_tokens=8, ignore_eos=True)
         with (
             BlockingClient(engines, keep_prefix_cache=keep, **self.client_options) as client,
@@ -136,6 +141,28 @@ class WithSeedsAndMetrics(Launched):
         assert await generated_tokens(engines) - before < 24 * sampling.max_tokens
 
 
+class Vllm(WithSeedsAndMetrics):
+    def test_more_stops_and_alternatives_than_its_own_limits_allow(self, client):
+        stops = {"stop": tuple(f"never {n}" for n in range(9)), "stop_token_ids": tuple(range(100, 300))}
+        assert len(client.generate([50], Sampling(max_tokens=2, **stops)).token_ids)
+        assert client.score([50, 51], top_k=64).top_logprobs.shape == (1, 64)
+
+    async def test_requests_outlast_a_pause_by_someone_else(self, engines, model):
+        sampling, limits = Sampling(max_tokens=60, ignore_eos=True), Limits(retries=1, outage_timeout=0)
+        async with Client(engines, limits=limits, **self.client_options) as client:
+            calls = [asyncio.create_task(client.generate([50], sampling)) for _ in range(8)]
+            await asyncio.sleep(0.05)
+            await post(engines, "/pause?mode=abort")
+            calls += [asyncio.create_task(client.generate([50], sampling)) for _ in range(8)]
+            await asyncio.sleep(2)
+            assert not any(call.done() for call in calls[8:])
+            await post(engines, "/resume")
+            outs, reference = await asyncio.gather(*calls), Reference(model)
+        assert client.counters.engine_faults == 0 and {len(out.token_ids) for out in outs} == {60}
+        for out in outs:
+            np.testing.assert_allclose(out.logprobs, reference.of_reply([50], out.token_ids), atol=1e-3)
+
+
 class Compact(WithSeedsAndMetrics):
     route = "/inference/v1/rollout"
 
@@ -175,14 +202,43 @@ class Compact(WithSeedsAndMetrics):
         np.testing.assert_allclose(out.logprobs, np.where(out.versions, new, old), atol=1e-3)
 
 
-class TestEmbedded(Compact):
+class Batched(Compact):
+    async def batch(self, engines, *groups):
+        body = {"groups": [{"token_ids": [50], **group} for group in groups]}
+        return [json.loads(line) for line in (await post(engines, f"{self.route}/batch", body))[1].splitlines()]
+
+    async def test_each_request_of_a_batch_has_its_own_seed_end_and_error(self, engines, client):
+        def group(tokens, *names, **fields):
+            samples = [{"request_id": name, "seed": seed} for seed, name in enumerate(names)]
+            return {"sampling_params": {"max_tokens": tokens, "ignore_eos": True}, "samples": samples, **fields}
+
+        bad = group(2, "bad", token_ids=[VOCAB_SIZE + 99])
+        lines = await self.batch(engines, group(40, "long"), bad, group(6, "a", "b"))
+        by_name = {line["request_id"]: line for line in lines}
+        assert len(lines) == 4 and lines[-1]["request_id"] == "long" and by_name["bad"]["error"]["code"] == 400
+        for seed, name in enumerate("ab"):
+            alone = client.generate([50], Sampling(max_tokens=6, ignore_eos=True, seed=seed))
+            assert [pair[1] for pair in by_name[name]["choices"][0]["compact_logprobs"]] == alone.token_ids.tolist()
+
+    async def test_a_batch_neither_waits_for_its_slowest_nor_runs_what_was_cancelled(self, engines, model):
+        before, long = await generated_tokens(engines), Sampling(max_tokens=CONTEXT - 1, ignore_eos=True)
+        async with Client(engines) as client:
+            slow, *cancelled = (asyncio.create_task(client.generate([50], long)) for _ in range(9))
+            await asyncio.create_task(client.generate([50], Sampling(max_tokens=2)))
+            assert not slow.done()
+            for call in cancelled:
+                call.cancel()
+            out = await slow
+        assert client.counters.retries == 0 and await generated_tokens(engines) - before < 6 * long.max_tokens
+        np.testing.assert_allclose(out.logprobs, Reference(model).of_reply([50], out.token_ids), atol=1e-3)
+
+
+class TestEmbedded(Batched):
     kind = "embedded"
 
 
 @pytest.mark.vllm
-class TestVllmPlugin(Compact):
-    kind = "vllm"
-
+class VllmPlugin(Vllm, Compact):
     async def test_it_and_the_stock_route_share_a_batch_undisturbed(self, engines, model):
         body = {"token_ids": [50], "sampling_params": {"max_tokens": 100, "ignore_eos": True, "logprobs": 5}}
         async with Client(engines) as client:
@@ -195,9 +251,30 @@ class TestVllmPlugin(Compact):
         assert [len(entry["top_logprobs"]) >= 5 for entry in entries] == [True] * 100
 
 
+class TestVllmCpuBuild(VllmPlugin, Batched):
+    kind = "vllm"
+
+
+class TestOfficialVllm(VllmPlugin, Batched):
+    kind = "vllm_paced"
+
+
+@pytest.mark.chaos
+class TestVllmDataParallel(TestOfficialVllm):
+    settings: ClassVar = {"args": ("-dp", "2")}
+
+
+@pytest.mark.chaos
+class TestVllmWithTwoApiServers(VllmPlugin):
+    kind = "vllm_paced"
+    settings: ClassVar = {"args": ("--api-server-count", "2")}
+
+
 @pytest.mark.vllm
 @pytest.mark.xdist_group("stock_vllm")
-class StockVllm(WithSeedsAndMetrics):
+class StockVllm(Vllm):
+    kind = "vllm_paced"
+
     @pytest.fixture(scope="class")
     @classmethod
     def engines(cls, stock_vllm):
@@ -218,3 +295,13 @@ class TestVllmCompletionsRoute(StockVllm):
 @pytest.mark.sglang
 class TestSglang(Launched):
     kind, route = "sglang", "/generate"
+
+
+@pytest.mark.sglang
+def test_a_reply_ends_where_the_cache_of_sglang_does(tiny_model, tmp_path):
+    with (
+        launched("sglang", tiny_model, tmp_path, args=("--max-total-tokens", "128")) as engines,
+        BlockingClient(engines) as client,
+    ):
+        out = client.generate([50] * 100, Sampling(max_tokens=100, ignore_eos=True))
+    assert out.finish_reason == "length" and 24 <= len(out.token_ids) <= 28

@@ -8,11 +8,11 @@ from safetensors import safe_open
 
 from engine_launcher import EngineSpec
 from engine_launcher.conformance.models import Reference, build_model
-from engine_launcher.kinds import command_for
+from engine_launcher.kinds import KINDS, command_for
 from engine_launcher.kinds.base import ReplicaConfig
 from engine_launcher.resolve import resolve
 from engine_launcher.weights.untie import tied_names, write_untied
-from rollout import RolloutError
+from rollout import InputError, RolloutError
 from tests.support.families import FamilyReference, build_family
 
 
@@ -159,3 +159,38 @@ def test_a_model_with_a_nested_config_is_untied_under_either_naming(tmp_path, fa
     assert safe_open(Path(target, "untied-head.safetensors"), "pt").keys() == [heads[original_names]]
     assert untied.model.get_output_embeddings().weight is not untied.model.get_input_embeddings().weight
     np.testing.assert_array_equal(untied([5, 6, 7]), tied([5, 6, 7]))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "args", "tensor_parallel", "api_servers"),
+    [
+        (2, (), "2", None),
+        (2, ("-dp", "2"), "1", "1"),
+        (8, ("--data_parallel_size=2", "-pp", "2"), "2", "1"),
+        (4, ("-dp", "2", "--api-server-count", "4"), "2", "4"),
+    ],
+)
+def test_tensor_parallelism_gets_the_gpus_that_other_parallelism_leaves(gpus, args, tensor_parallel, api_servers):
+    command = command_of("vllm", gpus=gpus, args=args)
+    assert value_of("--tensor-parallel-size", command) == tensor_parallel
+    assert value_of("--api-server-count", command) == api_servers
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("vllm", {"gpus": 1, "args": ("-dp", "2")}, "set gpus=2"),
+        ("vllm", {"gpus": 3, "args": ("-pp=2",)}, "needs 2 GPUs"),
+        ("vllm", {"gpus": 2, "args": ("-dp", "two")}, "1 or more"),
+        ("vllm", {"gpus": 1, "args": ("-asc", "2"), "lora_rank": 8}, "several API servers"),
+        ("vllm", {"gpus": 1, "args": ("--data-parallel-rank", "0")}, "set replicas"),
+        ("sglang", {"gpus": 2, "args": ("--dp-size", "2")}, "set replicas"),
+    ],
+)
+def test_parallelism_that_cannot_work_is_refused(kind, settings, message):
+    with pytest.raises(InputError, match=message):
+        KINDS[kind].check(EngineSpec(model="m", kind=kind, **settings))
+
+
+def test_the_rust_front_end_is_off_where_it_would_skip_the_plugin():
+    assert command_of("vllm", {"VLLM_USE_RUST_FRONTEND": "1"}).environment["VLLM_USE_RUST_FRONTEND"] == "0"

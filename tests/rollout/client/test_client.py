@@ -310,3 +310,37 @@ async def test_a_reply_over_the_limit_is_refused_without_waiting_for_its_end(fak
         with pytest.raises(RolloutError, match="over 100,000 bytes"):
             await client.generate(PROMPT)
     assert len(fake.requests) == 1
+
+
+async def test_a_503_is_waited_out_without_blame_or_spent_retries(fake, client, monkeypatch):
+    monkeypatch.setattr("rollout.client.retries.MIN_BUSY_WAIT", 0.0001)
+    fake.script.extend([lambda *_: web.Response(status=503)] * 8)
+    assert len((await client.generate([5])).token_ids) == 3
+    assert (len(fake.requests), client.counters.engine_faults) == (9, 0)
+
+
+async def test_a_503_that_outlasts_any_update_is_a_fault(fake):
+    fake.default = lambda *_: web.Response(status=503)
+    async with Client(fake.url, limits=Limits(retries=1, backoff=0, control_timeout=0.5)) as client:
+        with pytest.raises(RolloutError, match="HTTP 503"):
+            await client.generate([5])
+
+
+async def test_a_whole_queue_that_is_aborted_at_once_is_no_fault(fake, client):
+    async def abort_with_the_others(request, body):
+        await until(lambda: len(fake.requests) >= 8)
+        return reply([], "abort")
+
+    fake.script.extend([abort_with_the_others] * 8)
+    await asyncio.gather(*(client.generate([5]) for _ in range(8)))
+    assert client.counters.engine_faults == 0
+
+
+@pytest.mark.parametrize(
+    ("compact", "text", "mode"), [(False, "auto", "tokens"), (False, "engine", "text"), (True, "auto", "text")]
+)
+async def test_text_is_asked_for_where_it_is_cheap_and_used_wherever_it_comes(new_fake, compact, text, mode):
+    fake = await new_fake(compact=compact)
+    async with Client(fake.url, text=text) as client:
+        assert (await client.generate([5])).text == "text"
+    assert fake.requests[0]["output_mode"] == mode

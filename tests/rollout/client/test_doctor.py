@@ -16,12 +16,15 @@ async def failures(fake, embedded_url, tiny_model):
     async with Client(embedded_url) as client:
         await client.load_weights(tiny_model, 0)
 
-    async def run(force=(), spoil=lambda body, choice: None, model=tiny_model, tokenize=False):
+    async def run(force=(), spoil=lambda body, choice: None, model=tiny_model, tokenize=False, warnings=()):
         async def forward(request, body):
             if request.path == ROUTE and body:
                 body["sampling_params"] |= dict(force)
             async with http.request(request.method, embedded_url + request.path, json=body) as response:
                 document = await response.json()
+            if "features" in document:
+                document["features"].remove("batch")
+                document["warnings"] = warnings
             if "choices" in document:
                 spoil(body, document["choices"][0])
             return web.json_response(document, status=response.status)
@@ -52,6 +55,12 @@ def report_raw_logprobs(model):
 async def test_a_sound_engine_passes_and_is_only_read(fake, failures):
     assert await failures() == {}
     assert set(fake.calls) == {"generate", f"{ROUTE}/score", "/tokenize"}
+
+
+async def test_a_fast_path_that_is_off(failures, caplog):
+    found = await failures(warnings=["its fast path is off"])
+    assert list(found) == ["fast path"] and "its fast path is off" in found["fast path"]
+    assert "An engine says that its fast path is off" in caplog.text
 
 
 async def test_missing_logprobs(failures):

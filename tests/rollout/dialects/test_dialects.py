@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from rollout import Client, RolloutError
-from rollout.dialects import EngineError, RefusedError, ReplyError
+from rollout import Client, RolloutError, Sampling
+from rollout.client.core import core_of
+from rollout.dialects import EngineError, RefusedError, ReplyError, Request
 from rollout.dialects.sglang import SglangDialect
 from rollout.dialects.vllm_completions import CompletionsDialect
+from rollout.errors import warn_once
 
 RECORDED = Path(__file__).parent / "replies"
 
@@ -86,3 +88,18 @@ async def test_a_server_that_is_no_engine_is_refused(new_fake):
     fake.routes["/v1/models"] = lambda *_: web.Response(status=404)
     with pytest.raises(RolloutError, match="speaks none of"):
         await Client(fake.url).__aenter__()
+
+
+@pytest.mark.parametrize(
+    ("server", "warning"),
+    [({"device": "cpu"}, "no seeds on a CPU"), ({"speculative_algorithm": "EAGLE"}, "ignores"), ({}, "slower sampler")],
+)
+async def test_what_a_seed_does_to_sglang_is_said_once(fake, tiny_model, caplog, server, warning):
+    warn_once.cache_clear()
+    fake.routes = {"/model_info": {"model_path": tiny_model}, "/server_info": server | {"max_req_input_len": 94}}
+    async with Client(fake.url, engine="sglang") as client:
+        dialect = core_of(client).pool.replicas[0].dialect
+    for seed in (None, 1, 2):
+        dialect.encode(Request("id", [5], Sampling(), 1, seed))
+        assert caplog.text.count(warning) == (seed is not None)
+    assert dialect.context_length == 100

@@ -1,0 +1,110 @@
+"""Batches under faults. What real engines do with them is in the conformance tests."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from rollout import Client, Limits, RolloutError, Sampling
+from tests.support.fake_engine import TOKEN, reply, until
+
+ROUTE = "/inference/v1/rollout"
+
+
+@pytest.fixture
+async def client(fake):
+    fake.routes[ROUTE] = {"protocol": 1, "encodings": ["pairs"], "features": ["flush", "batch"]}
+    async with Client(fake.url, limits=Limits(retries=2, backoff=0, outage_timeout=0)) as client:
+        yield client
+
+
+def answer_batches(fake, lines_for, then=None):
+    """Returns the list that collects the batches. `lines_for(ids)` gives (request id, line) pairs."""
+    batches = []
+
+    async def answer(request, body):
+        batches.append(body["groups"])
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        await response.prepare(request)
+        for name, line in lines_for([sample["request_id"] for group in body["groups"] for sample in group["samples"]]):
+            await response.write(json.dumps({"request_id": name, **line}).encode() + b"\n")
+        if then:
+            await then()
+        return response
+
+    fake.routes[f"{ROUTE}/batch"] = answer
+    return batches
+
+
+def numbered(ids):
+    return [(name, reply([10 + index])) for index, name in enumerate(ids)]
+
+
+async def generate(client, count):
+    outs = await asyncio.gather(*(client.generate([5]) for _ in range(count)), return_exceptions=True)
+    return [out if isinstance(out, Exception) else out.token_ids.tolist() for out in outs]
+
+
+async def test_a_shared_prompt_is_sent_once_and_results_find_their_requests(fake, client):
+    batches = answer_batches(fake, lambda ids: reversed(numbered(ids)))
+    asked = [([5], {"seed": 1}), ([5], {"seed": 2}), ([6], {}), ([6], {"temperature": 0.5}), ([6], {"max_tokens": 9})]
+    outs = await asyncio.gather(*(client.generate(prompt, Sampling(**fields)) for prompt, fields in asked))
+    assert [out.token_ids.tolist() for out in outs] == [[10], [11], [12], [13], [14]]
+    (groups,) = batches
+    assert [group["token_ids"] for group in groups] == [[5], [6], [6], [6]]
+    assert [sample["seed"] for sample in groups[0]["samples"]] == [1, 2]
+
+
+async def test_a_lone_request_and_a_server_without_batches_use_the_plain_route(fake, client, new_fake):
+    old = await new_fake()
+    async with Client(old.url) as old_client:
+        assert await generate(old_client, 3) + await generate(client, 1) == [[TOKEN] * 3] * 4
+    assert old.calls + fake.calls == ["generate"] * 4
+
+
+async def test_a_refusal_fails_only_its_own_request(fake, client):
+    answer_batches(fake, lambda ids: [(ids[1], {"error": {"code": 400, "message": "too long"}}), *numbered(ids)[::2]])
+    first, refused, last = await generate(client, 3)
+    assert (first, last) == ([10], [12]) and isinstance(refused, RolloutError) and "too long" in str(refused)
+
+
+async def test_a_batch_that_is_refused_whole_is_sent_one_by_one(fake, client):
+    fake.routes[f"{ROUTE}/batch"] = lambda *_: web.Response(status=413)
+    assert await generate(client, 3) == [[TOKEN] * 3] * 3 and client.counters.retries == 0
+
+
+@pytest.mark.parametrize("bad", [reply([10], logprob=1.0), {"error": {"code": 500, "message": "oops"}}, {}])
+async def test_a_bad_line_has_only_its_own_request_tried_again(fake, client, bad):
+    answer_batches(fake, lambda ids: [(ids[0], bad), *numbered(ids)[1:]])
+    assert await generate(client, 3) == [[TOKEN] * 3, [11], [12]] and client.counters.retries == 1
+
+
+async def test_a_cut_batch_keeps_what_came_and_is_one_failure(fake, client):
+    answer_batches(fake, lambda ids: [(ids[0], reply([10])), (ids[1], reply([11], finish_reason=None))])
+    assert await generate(client, 6) == [[10], [11, *[TOKEN] * 3], *[[TOKEN] * 3] * 4]
+    assert client.counters.engine_faults == 0
+
+
+async def test_a_line_for_a_request_that_has_ended_gives_no_one_its_tokens(fake, client):
+    answer_batches(fake, lambda ids: [(ids[0], reply([10])), (ids[0], reply([11]))])
+    assert await generate(client, 2) == [[10], [TOKEN] * 3]
+
+
+async def test_a_cancelled_request_is_aborted_by_id_and_the_last_one_closes_the_connection(fake, client):
+    closed = asyncio.Event()
+
+    async def hang():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            closed.set()
+
+    batches = answer_batches(fake, lambda ids: [], hang)
+    first, second = (asyncio.create_task(client.generate([5])) for _ in range(2))
+    await until(lambda: batches)
+    first.cancel()
+    await until(lambda: fake.aborted_ids)
+    assert fake.aborted_ids == [f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"] and not closed.is_set()
+    second.cancel()
+    await until(closed.is_set)
