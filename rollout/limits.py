@@ -10,6 +10,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     Attributes:
         requests_per_engine: Requests in flight on one engine. More wait in the client.
+        requests_per_batch: Requests that share one POST, where an engine takes batches. 1 sends each alone.
         keepalive: How long an idle socket is kept: less than the 5 s after which engines close it.
         connect_timeout: For opening a connection.
         request_timeout: For one attempt, from when it leaves the client's queue.
@@ -33,10 +34,11 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     backoff: float = 0.5
     score_tokens: int = 16384
     reply_bytes: int = 256 * 2**20
+    requests_per_batch: int = 32
 
     def __post_init__(self) -> None:
         timeouts = ("connect_timeout", "request_timeout", "control_timeout", "stall_timeout")
-        for name in ("requests_per_engine", "score_tokens", "reply_bytes", *timeouts):
+        for name in ("requests_per_engine", "requests_per_batch", "score_tokens", "reply_bytes", *timeouts):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
         for name in ("keepalive", "outage_timeout", "retries", "backoff"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")

@@ -6,6 +6,7 @@ import torch
 
 from engine_launcher.conformance.models import Reference, build_model, build_tokenizer
 from rollout import BlockingClient, Client, Limits
+from rollout.errors import warn_once
 from tests.support.fake_engine import FakeEngine
 from tests.support.servers import engine_process
 
@@ -31,6 +32,11 @@ def pytest_collection_modifyitems(items):
         if is_shared and not item.get_closest_marker("xdist_group"):
             kind = item.callspec.params.get("engines", "") if hasattr(item, "callspec") else ""
             item.add_marker(pytest.mark.xdist_group(f"{item.parent.name}-{kind}"))
+
+
+@pytest.fixture(autouse=True)
+def _unheard_warnings():
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

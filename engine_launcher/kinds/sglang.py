@@ -67,7 +67,11 @@ def _share_of_free_memory(replica: ReplicaConfig) -> float:
     if (replica.spec.gpus or 0) >= 1:
         return replica.gpu_memory_share
     script = [replica.spec.python or sys.executable, "-P", "-c", PRINT_FREE_SHARE]
-    result = subprocess.run(script, env=replica.environment, capture_output=True, text=True)
+    try:
+        timeout = replica.spec.start_timeout
+        result = subprocess.run(script, env=replica.environment, capture_output=True, text=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise LaunchError("its GPU did not tell its free memory within start_timeout") from None
     if result.returncode:
         raise LaunchError(f"cannot read its GPU's free memory: {last_line(result.stderr)}")
     free = float(result.stdout.split()[-1])

@@ -114,7 +114,8 @@ class CompactHandler:
         if request.flush_tokens:
             request.stream, parameters.stream_interval = True, request.flush_tokens
         declines_text = "output_mode" in request.model_fields_set and request.output_mode != "text"
-        has_text, request.output_mode = bool(self._tokenizer is not None and not declines_text), "tokens"
+        has_text = self._tokenizer is not None and not declines_text
+        request.output_mode = "tokens"
         # vLLM decodes token by token. That is needed only for stop strings and for unusual text options.
         parameters.detokenize = bool(
             parameters.stop or parameters.include_stop_str_in_output or not parameters.skip_special_tokens

@@ -22,7 +22,7 @@ class OutputBuffer:
         self._has_text = has_text
         self._tokenizer = tokenizer
         self._ids = array("i")
-        # These run ahead of `_ids` when they come straight from the engine core.
+        # These run ahead of `_ids` when they come straight from the engine core. What is past its end is never read.
         self._scored_ids = array("i")
         self._logprobs = array("f")
         self._text = ""

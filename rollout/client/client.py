@@ -162,6 +162,8 @@ class Client:
         """
         core = self._open_core()
         transport = FolderTransport(self._options.fleet, folder)
+        if check is None:
+            await off_loop(transport.warn_of_missing_tensors, core.model.name)
         return await core.update_weights(transport, version, check, temperature, tolerance)
 
     @asynccontextmanager

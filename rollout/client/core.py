@@ -65,7 +65,7 @@ class ClientCore:
     ) -> None:
         limits, model = options.limits, codec.model
         replicas = [
-            Replica(index, connection, model.vocab_size, options.split_tokens, counters)
+            Replica(index, connection, model.vocab_size, options.split_tokens, limits.requests_per_batch, counters)
             for index, connection in enumerate(connections)
         ]
         self.options = options

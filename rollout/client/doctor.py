@@ -102,8 +102,8 @@ class _Doctor:
     async def fast_path_is_on(self) -> str:
         replicas = self._core.pool.replicas
         for replica in replicas:
-            if replica.dialect.warnings:
-                raise _Failed(f"{replica.endpoint.url} says that {'; '.join(replica.dialect.warnings)}")
+            if warnings := await replica.dialect.read_warnings():
+                raise _Failed(f"{replica.endpoint.url} says that {'; '.join(warnings)}")
         if stock := sum(not replica.dialect.flushes for replica in replicas):
             return f"{stock} of {len(replicas)} engines use stock routes, which have none: on vLLM, our plugin adds it"
         return "every engine serves the compact protocol, and reports no fault"

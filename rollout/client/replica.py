@@ -71,9 +71,16 @@ class Replica:
     state = ReplicaState()
 
     def __init__(
-        self, index: int, connection: Connection, vocab_size: int, split_tokens: int | None, counters: Counters
+        self,
+        index: int,
+        connection: Connection,
+        vocab_size: int,
+        split_tokens: int | None,
+        batch_size: int,
+        counters: Counters,
     ) -> None:
         self.index = index
+        self._batch_size = batch_size
         self.connect(connection)
         # Signs of life: valid replies, lines of flushed ones, and answers that it is busy.
         self.reply_count = 0
@@ -111,7 +118,7 @@ class Replica:
 
     def connect(self, connection: Connection) -> None:
         self.endpoint, self._link, self.dialect = connection
-        self._batcher = Batcher(self._link, self.dialect) if self.dialect.batch_route else None
+        self._batcher = Batcher(self._link, self.dialect, self._batch_size, self._abort_soon)
         self._reported_version = version_of(self.dialect.version_label)
 
     async def attempt(self, generation: Generation, timeout: float, may_batch: bool = False) -> None:
@@ -119,7 +126,7 @@ class Replica:
         dialect = self.dialect
         request = generation.next_request(None if dialect.flushes else self._split_tokens)
         receive = functools.partial(self._receive, generation, self.version)
-        if may_batch and self._batcher:
+        if may_batch and dialect.batch_route:
             call = self._batcher.send(request, receive)
         else:
             call = self._link.generate(dialect.route, dialect.encode(request), receive)
@@ -198,7 +205,7 @@ class Replica:
         task.add_done_callback(self._aborts.discard)
 
     async def _abort(self, request_id: str) -> None:
-        # The closed connection also frees the slot, unless a proxy hides it. So a failure here is harmless.
+        # A failure costs only the engine's time. A closed connection also frees the slot, and a batch aborts again.
         with contextlib.suppress(RolloutError, TimeoutError):
             async with asyncio.timeout(ABORT_TIMEOUT):
                 await self.dialect.abort(request_id)

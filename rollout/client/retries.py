@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from rollout.client.affinity import Affinity
@@ -20,6 +20,19 @@ MIN_BUSY_WAIT = 0.1
 MAX_REPLICAS_PER_SCORE = 2
 
 
+class _Setbacks:
+    """What a request has met since it last gained a token."""
+
+    __slots__ = ("busy", "busy_since", "failed", "waits")
+
+    def __init__(self) -> None:
+        self.failed: list[Replica] = []
+        # Those that were busy since its last wait.
+        self.busy: list[Replica] = []
+        self.busy_since: float | None = None
+        self.waits = 0
+
+
 class Retrier:
     def __init__(self, pool: ReplicaPool, limits: Limits, counters: Counters) -> None:
         self._pool = pool
@@ -33,15 +46,15 @@ class Retrier:
     async def finish(self, generation: Generation, affinity: Affinity) -> None:
         """Makes attempts until `generation` has a finish reason. Only those that gain no token count as failed."""
         pool, slots = self._pool, self._pool.slots
-        failed: list[Replica] = []
-        avoided, waits = failed, 0
+        setbacks = _Setbacks()
         while generation.finish_reason is None:
             count, fault, is_busy = generation.count, None, False
+            avoided = setbacks.failed + setbacks.busy
             replica = (not avoided and slots.acquire_now(affinity)) or await slots.acquire(affinity, avoided)
             sent_at = time.monotonic()
             try:
                 # A retry goes alone, since it may be what spoilt its batch.
-                await replica.attempt(generation, self._limits.request_timeout, may_batch=not failed)
+                await replica.attempt(generation, self._limits.request_timeout, may_batch=not setbacks.failed)
                 if generation.count > count or generation.finish_reason:
                     pool.report_success(replica)
                 else:
@@ -53,28 +66,25 @@ class Retrier:
                 fault = EngineError(str(error))
                 pool.remove(replica, f"refuses all requests: {error}")
             except EngineError as error:
-                fault, is_busy = error, self._report(replica, error)
+                fault, is_busy = error, self._report(replica, error, setbacks)
             finally:
                 slots.release(replica)
             if generation.count > count:
-                failed.clear()
-            avoided = [*failed, replica] if is_busy else failed
+                setbacks = _Setbacks()
             if generation.finish_reason or pool.in_maintenance:
                 continue
             if is_busy:
                 affinity.start_waiting()
                 try:
-                    await self._wait_out(waits := waits + 1)
+                    await self._wait_out(replica, setbacks)
                 finally:
                     affinity.stop_waiting()
             elif fault:
-                failed.append(replica)
-                await self._back_off(failed, fault)
+                await self._back_off(replica, setbacks.failed, fault)
 
     async def score(self, token_ids: list[int], top_k: int) -> Scores:
-        pool = self._pool
-        failed: list[Replica] = []
-        busy, waits = None, 0
+        pool, setbacks = self._pool, _Setbacks()
+        failed = setbacks.failed
         while True:
             await pool.slots.wait_until_serving()
             candidates = pool.serving
@@ -84,7 +94,7 @@ class Retrier:
                 if not candidates:
                     last_fault = failed[-1].state.fault
                     raise EngineError(f"scoring {len(token_ids)} tokens failed on two engines. {last_fault}")
-            ranks = {one: (failed.count(one), one is busy, self._budgets[one].demand) for one in candidates}
+            ranks = {one: (failed.count(one), one in setbacks.busy, self._budgets[one].demand) for one in candidates}
             replica = min(ranks, key=ranks.__getitem__)
             async with self._budgets[replica].spend(len(token_ids)), self._scoring:
                 if pool.in_maintenance or not replica.is_serving:
@@ -94,35 +104,43 @@ class Retrier:
                 except RefusedError as error:
                     raise RefusedError(f"engine {replica.endpoint.url}: {error}") from None
                 except EngineError as error:
-                    fault, busy = error, replica if self._report(replica, error) else None
+                    fault, is_busy = error, self._report(replica, error, setbacks)
                 else:
                     pool.report_success(replica)
                     return scores
-            if busy:
-                await self._wait_out(waits := waits + 1)
+            if is_busy:
+                await self._wait_out(replica, setbacks)
             elif not pool.in_maintenance:
-                failed.append(replica)
-                await self._back_off(failed, fault)
+                await self._back_off(replica, failed, fault)
 
-    def _report(self, replica: Replica, error: EngineError) -> bool:
+    def _report(self, replica: Replica, error: EngineError, setbacks: _Setbacks) -> bool:
         """Returns whether the replica is only busy, for no longer than an update may take. Otherwise it has failed."""
-        if isinstance(error, BusyError) and self._pool.report_busy(replica) < self._limits.control_timeout:
-            return True
+        if isinstance(error, BusyError):
+            setbacks.busy_since = setbacks.busy_since or time.monotonic()
+            seconds = max(self._pool.report_busy(replica), time.monotonic() - setbacks.busy_since)
+            if seconds < self._limits.control_timeout:
+                return True
         self._pool.report_failure(replica, error)
         return False
 
-    async def _wait_out(self, waits: int) -> None:
+    async def _wait_out(self, replica: Replica, setbacks: _Setbacks) -> None:
+        """Returns at once while there is a replica left to try."""
         self._counters.retries += 1
-        ceiling = min(MAX_BUSY_WAIT, MIN_BUSY_WAIT * 2 ** min(waits - 1, 10))
-        await asyncio.sleep(self._random.uniform(ceiling / 2, ceiling))
+        setbacks.busy.append(replica)
+        if not set(self._pool.serving) - {*setbacks.busy, *setbacks.failed}:
+            ceiling = min(MAX_BUSY_WAIT, MIN_BUSY_WAIT * 2 ** min(setbacks.waits, 10))
+            setbacks.busy.clear()
+            setbacks.waits += 1
+            await asyncio.sleep(self._random.uniform(ceiling / 2, ceiling))
 
-    async def _back_off(self, failed: Sequence[Replica], fault: EngineError) -> None:
+    async def _back_off(self, replica: Replica, failed: list[Replica], fault: EngineError) -> None:
+        failed.append(replica)
         if len(failed) > self._limits.retries:
             kind = ReplyError if isinstance(fault, ReplyError) else EngineError
-            raise kind(f"engine {failed[-1].endpoint.url}, after {len(failed)} tries: {fault}") from fault
+            raise kind(f"engine {replica.endpoint.url}, after {len(failed)} tries: {fault}") from fault
         self._counters.retries += 1
         # The work of a removed replica moves at once.
-        if failed[-1].is_serving:
+        if replica.is_serving:
             ceiling = min(MAX_BACKOFF, backoff_seconds(self._limits, len(failed)))
             await asyncio.sleep(self._random.uniform(ceiling / 2, ceiling))
 

@@ -52,8 +52,6 @@ class Dialect(ABC):
     batch_route: str | None = None
     # Whether it leaves the text to the client to spare the server, as `insists_on_text` allows.
     skips_text: bool = False
-    # What the engine says is wrong with its own set-up.
-    warnings: Sequence[str] = ()
     # Unless this is set, the client checks every id and logprob that `parse` returns.
     _checks_replies: ClassVar[bool] = False
 
@@ -81,6 +79,10 @@ class Dialect(ABC):
     async def wait_for_progress(self) -> None:
         """Returns once the engine shows that it has computed tokens, for anyone. It is cancelled if none come."""
         raise NotImplementedError
+
+    async def read_warnings(self) -> list[str]:
+        """What the engine says is wrong with its own set-up."""
+        return []
 
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own ids for `text`, with no special token added, or None if it does not tell."""

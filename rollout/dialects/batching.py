@@ -4,22 +4,21 @@ A POST costs both ends far more than a short reply does. Each request keeps its 
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 import msgspec
 
 from rollout.dialects.base import Dialect, Request
-from rollout.dialects.http import Link, status_error
+from rollout.dialects.http import Link, Receiver, status_error
 from rollout.dialects.reply import decode_body
-from rollout.errors import RefusedError, ReplyError
+from rollout.errors import EngineError, NotServedError, ReplyError, warn_once
 
 # A group's prompts come from threads, and so not in one turn of the loop. This is less than a GPU's step.
 LINGER_SECONDS = 0.002
-MAX_REQUESTS = 32
 MAX_PROMPT_TOKENS = 2**19
 
-# Takes a body or a line, and whether that is the whole reply. Returns whether the reply has ended.
-Receiver = Callable[[bytes, bool], bool]
+log = logging.getLogger(__name__)
 
 
 class _Error(msgspec.Struct):
@@ -31,28 +30,42 @@ class _Envelope(msgspec.Struct, gc=False):
     error: _Error | None = None
 
 
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Progress(msgspec.Struct):
+    choices: list[_Choice] = []
+
+
 _ENVELOPE = msgspec.json.Decoder(_Envelope)
+_PROGRESS = msgspec.json.Decoder(_Progress)
 
 
 class Batcher:
-    """Batches the requests to one engine, whose dialect has a `batch_route`."""
+    """Batches up to `size` requests to one engine, whose dialect has a `batch_route`.
 
-    def __init__(self, link: Link, dialect: Dialect) -> None:
+    A shared connection cannot be closed to end one request, so `abort` gets the id of any that runs unwanted.
+    """
+
+    def __init__(self, link: Link, dialect: Dialect, size: int, abort: Callable[[str], None]) -> None:
         self._link = link
         self._dialect = dialect
+        self._size = size
+        self._abort = abort
         self._filling: _Batch | None = None
         # The loop holds tasks only weakly.
         self._posts: set[asyncio.Task[None]] = set()
 
     async def send(self, request: Request, receive: Receiver) -> None:
-        """Like `Link.generate`. A cancelled request must be aborted by its id while others share its connection."""
+        """Like `Link.generate`. `receive` returns whether the reply has ended."""
         batch = self._filling
         if batch is None:
-            batch = self._filling = _Batch(self._link, self._dialect)
-            asyncio.get_running_loop().call_later(LINGER_SECONDS, self._post, batch)
+            batch = self._filling = _Batch(self._link, self._dialect, self._abort)
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self._dispatch, batch)
         answered = batch.add(request, receive)
-        if batch.is_full:
-            self._post(batch)
+        if len(batch.requests) >= self._size or batch.prompt_tokens >= MAX_PROMPT_TOKENS:
+            self._dispatch(batch)
         try:
             was_answered = await answered
         except BaseException:
@@ -61,7 +74,7 @@ class Batcher:
         if not was_answered:
             await self._link.generate(self._dialect.route, self._dialect.encode(request), receive)
 
-    def _post(self, batch: "_Batch") -> None:
+    def _dispatch(self, batch: "_Batch") -> None:
         if batch is self._filling:
             self._filling = None
             if post := batch.start():
@@ -70,26 +83,23 @@ class Batcher:
 
 
 class _Batch:
-    def __init__(self, link: Link, dialect: Dialect) -> None:
+    def __init__(self, link: Link, dialect: Dialect, abort: Callable[[str], None]) -> None:
+        self.requests: list[Request] = []
+        self.prompt_tokens = 0
         self._link = link
         self._dialect = dialect
+        self._abort = abort
         self._route = str(dialect.batch_route)
-        self._requests: list[Request] = []
-        self._prompt_tokens = 0
         # Those that wait for lines. A future's result is False if its request must be sent alone instead.
         self._open: dict[str, tuple[Receiver, asyncio.Future[bool]]] = {}
         self._abandoned: set[str] = set()
         self._has_lines = False
         self._post: asyncio.Task[None] | None = None
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._requests) >= MAX_REQUESTS or self._prompt_tokens >= MAX_PROMPT_TOKENS
-
     def add(self, request: Request, receive: Receiver) -> asyncio.Future[bool]:
         answered: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._requests.append(request)
-        self._prompt_tokens += len(request.token_ids)
+        self.requests.append(request)
+        self.prompt_tokens += len(request.token_ids)
         self._open[request.id] = receive, answered
         return answered
 
@@ -108,24 +118,29 @@ class _Batch:
     async def _run(self) -> None:
         try:
             await self._link.generate(self._route, self._take_body(), self._take_line)
-            raise ReplyError("the reply to a batch ends before a finish_reason")
-        except RefusedError as error:
-            # Alone, only a request that is at fault is refused.
-            self._end_all(error if self._has_lines else None)
         except Exception as error:
-            self._end_all(error)
+            if isinstance(error, NotServedError):
+                warn_once(log, f"Requests to {self._link.url} are no longer batched, as {error}")
+                self._dialect.batch_route = None
+            # If the batch could not be encoded or was refused, then alone only a request that is at fault fails.
+            self._end_all(error if self._has_lines or isinstance(error, EngineError) else None)
+        if self._open:
+            self._end_all(ReplyError("the reply to a batch ends before a finish_reason"))
 
     def _take_body(self) -> bytes:
-        requests, self._requests = self._requests, []
+        requests, self.requests = self.requests, []
         return self._dialect.encode_batch([request for request in requests if request.id in self._open])
 
     def _take_line(self, line: bytes, _: bool) -> None:
         envelope = decode_body(line, _ENVELOPE)
-        self._has_lines = True
-        if not (member := self._open.get(envelope.request_id)):
-            if envelope.request_id in self._abandoned:
-                return
-            raise ReplyError(f"a line of a batch is for {envelope.request_id!r:.60}, which expects none")
+        request_id, self._has_lines = envelope.request_id, True
+        if not (member := self._open.get(request_id)):
+            if request_id not in self._abandoned:
+                raise ReplyError(f"a line of a batch is for {request_id!r:.60}, which expects none")
+            # Its abort may have reached the engine before it did.
+            if any(choice.finish_reason is None for choice in decode_body(line, _PROGRESS).choices):
+                self._abort(request_id)
+            return
         receive, answered = member
         if answered.cancelled():
             return
@@ -137,8 +152,10 @@ class _Batch:
             answered.set_result(True)
         except Exception as error:
             answered.set_exception(error)
-            self._abandoned.add(envelope.request_id)
-        del self._open[envelope.request_id]
+            self._abandoned.add(request_id)
+            if not envelope.error:
+                self._abort(request_id)
+        del self._open[request_id]
         self._close_if_unwanted()
 
     def _close_if_unwanted(self) -> None:

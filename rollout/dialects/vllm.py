@@ -106,6 +106,11 @@ class VllmDialect(Dialect):
     async def tokenize(self, text: str) -> list[int] | None:
         return await openai.tokenize(self._link, text)
 
+    async def read_warnings(self) -> list[str]:
+        # Also on a stock route, where they say why the plugin is not used.
+        capabilities = await self._link.get(COMPACT_ROUTE, _Capabilities)
+        return capabilities.warnings if capabilities else []
+
     async def wait_for_progress(self) -> None:
         first = TOKEN_COUNTERS.findall(await self._link.get_text("/metrics"))
         while TOKEN_COUNTERS.findall(await self._link.get_text("/metrics")) == first:
@@ -217,12 +222,12 @@ class CompactDialect(GenerateDialect):
         if capabilities is None or capabilities.protocol != 1:
             return None
         encodings = [name for name in (preferences.encoding, "pairs", "packed") if name in capabilities.encodings]
+        # Past the test of the stock route, which such a server need not have.
         dialect = await super(GenerateDialect, cls).open(link, preferences) if encodings else None
         if dialect:
             dialect.encoding, dialect.features = encodings[0], capabilities.features
             dialect.flushes = "flush" in capabilities.features
             dialect.batch_route = f"{cls.route}/batch" if "batch" in capabilities.features else None
-            dialect.warnings = capabilities.warnings
         return dialect
 
     def encode(self, request: Request) -> bytes:

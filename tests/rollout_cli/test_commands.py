@@ -203,7 +203,7 @@ def test_the_reward_loop_script_runs(tiny_model, embedded_url):
 
 def test_doctor_prints_a_line_for_each_check_and_fails_on_a_wrong_tokenizer(embedded_url, tmp_path):
     result = rollout("doctor", embedded_url)
-    assert result.returncode == 0 and [line[:4] for line in result.stdout.splitlines()] == ["PASS"] * 7 + ["SKIP"]
+    assert result.returncode == 0 and [line[:4] for line in result.stdout.splitlines()] == ["PASS"] * 8 + ["SKIP"]
     build_model(tmp_path)
     build_tokenizer(corpus="Invent a name").save_pretrained(tmp_path)
     result = rollout("doctor", embedded_url, "--model", tmp_path)

@@ -48,7 +48,7 @@ class _Worker:
 
         # Each worker sees all the workers' GPUs, so that NCCL can connect them directly.
         os.environ.update(interfaces, CUDA_VISIBLE_DEVICES=",".join(gpu_ids))
-        # The first locks for all: the others wait for it at the rendezvous.
+        # The first locks for all: it and the others wait for each other before and after loading.
         with gpu_lock(ray.get_runtime_context(), [] if rank else gpu_ids):
             self._load(spec, rank, rendezvous, code)
 
@@ -61,9 +61,12 @@ class _Worker:
             torch.distributed.init_process_group(
                 "nccl" if on_gpu else "gloo", rendezvous, world_size=spec.workers, rank=rank
             )
+            torch.distributed.barrier()
         self._rank = rank
         sys.path += code.import_path
         self._trainer = PPOTrainer(spec, **cloudpickle.loads(code.functions))
+        if spec.workers > 1:
+            torch.distributed.barrier()
 
     def call(self, method: str, *arguments: object) -> object:
         result = getattr(self._trainer, method)(*arguments)

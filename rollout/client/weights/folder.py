@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rollout.client.replica import Replica
 from rollout.client.weights.transport import WeightTransport
-from rollout.errors import EngineError, require
+from rollout.errors import EngineError, require, warn_once
 from rollout.fleet import Fleet
-from rollout.model import is_adapter
+from rollout.model import is_adapter, read_model_config
 from rollout.threads import off_loop
+
+log = logging.getLogger(__name__)
 
 
 class FolderTransport(WeightTransport):
@@ -28,6 +31,18 @@ class FolderTransport(WeightTransport):
         self._is_adapter = is_adapter(self._folder)
         self._staging = contextlib.ExitStack()
         self._paths: dict[Replica, str] = {}
+
+    def warn_of_missing_tensors(self, model: str) -> None:
+        """Engines acknowledge a folder that lacks tensors, and keep their old ones. Only a check would show that."""
+        original = _tensor_names(model)
+        if original and read_model_config(model).get("tie_word_embeddings"):
+            original.discard("lm_head.weight")
+        if not self._is_adapter and (given := _tensor_names(str(self._folder))) and (missing := original - given):
+            warn_once(
+                log,
+                f"An update lacks {len(missing)} of the model's tensors, such as {min(missing)}. "
+                "Engines keep the old values of those: save the whole model, or pass check to prove the update",
+            )
 
     async def open(self) -> None:
         self._path_for = await off_loop(lambda: self._staging.enter_context(self._fleet.stage_weights(self._folder)))
@@ -50,3 +65,15 @@ class FolderTransport(WeightTransport):
 
     async def close(self) -> None:
         await off_loop(self._staging.close)
+
+
+def _tensor_names(model: str) -> set[str]:
+    """Those in a folder or a cached hub model. None if its files are not here, or are for the engine to refuse."""
+    from huggingface_hub import snapshot_download
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        folder = Path(model if Path(model).is_dir() else snapshot_download(model, local_files_only=True))
+        return {name for file in folder.glob("model*.safetensors") for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return set()

@@ -22,3 +22,7 @@ class PacedPlatform(Platform):
     @classmethod
     def import_kernels(cls):
         """There are none."""
+
+    @classmethod
+    def set_device(cls, device):
+        """There is none."""

@@ -344,3 +344,20 @@ async def test_text_is_asked_for_where_it_is_cheap_and_used_wherever_it_comes(ne
     async with Client(fake.url, text=text) as client:
         assert (await client.generate([5])).text == "text"
     assert fake.requests[0]["output_mode"] == mode
+
+
+async def test_a_request_passes_every_busy_engine_for_one_that_serves(new_fake):
+    fakes = [await new_fake() for _ in range(3)]
+    fakes[0].default = fakes[1].default = lambda *_: web.Response(status=503)
+    async with Client([fake.url for fake in fakes]) as client:
+        await client.generate([5])
+    assert [len(fake.requests) for fake in fakes] == [1, 1, 1]
+
+
+async def test_a_request_that_alone_gets_503_does_not_wait_for_ever(fake):
+    fake.default = lambda request, body: web.Response(status=503) if body["token_ids"] == [5] else reply([7])
+    async with Client(fake.url, limits=Limits(retries=0, control_timeout=0.5)) as client, asyncio.timeout(30):
+        call = asyncio.create_task(client.generate([5]))
+        while not call.done():
+            await client.generate([6])
+    assert "HTTP 503" in str(call.exception())

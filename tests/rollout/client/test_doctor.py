@@ -109,3 +109,10 @@ async def test_other_added_tokens(failures, tmp_path):
 async def test_a_template_that_rewrites_history(failures, tmp_path):
     template = CHATML.replace("{{ m.content }}", "{{ m.content if m.role == 'user' else '...' }}")
     assert list(await failures(model=build_model(tmp_path, chat_template=template))) == ["chat template"]
+
+
+async def test_a_plugin_that_is_off_is_named_on_the_stock_route(fake):
+    fake.routes[ROUTE] = {"protocol": 0, "warnings": ["the plugin is off"]}
+    async with Client(fake.url, limits=Limits(retries=0)) as client:
+        found = {check: detail for check, status, detail in await examine(client) if status == "fail"}
+    assert fake.route == "/inference/v1/generate" and "the plugin is off" in found["fast path"]

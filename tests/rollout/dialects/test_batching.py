@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 
 from rollout import Client, Limits, RolloutError, Sampling
+from rollout.client.core import core_of
 from tests.support.fake_engine import TOKEN, reply, until
 
 ROUTE = "/inference/v1/rollout"
@@ -108,3 +109,31 @@ async def test_a_cancelled_request_is_aborted_by_id_and_the_last_one_closes_the_
     assert fake.aborted_ids == [f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"] and not closed.is_set()
     second.cancel()
     await until(closed.is_set)
+
+
+async def test_a_request_that_cannot_be_encoded_fails_alone(fake, client):
+    answer_batches(fake, numbered)
+    bad = client.generate([5], Sampling(stop=("\ud800",)))
+    failure, others = await asyncio.gather(bad, generate(client, 2), return_exceptions=True)
+    assert isinstance(failure, Exception) and others == [[TOKEN] * 3] * 2
+
+
+async def test_a_request_with_a_bad_line_is_aborted_for_as_long_as_it_runs(fake, client):
+    running, aborted = reply([10], None), reply([], "abort")
+    batches = answer_batches(
+        fake, lambda ids: [*((ids[0], line) for line in (reply([-1], None), running, aborted)), numbered(ids)[1]]
+    )
+    assert await generate(client, 2) == [[TOKEN] * 3, [11]]
+    await core_of(client).pool.replicas[0].finish_aborts()
+    assert fake.aborted_ids == [f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"] * 2
+
+
+async def test_a_batch_route_that_a_proxy_hides_is_tried_once(fake, client, caplog):
+    assert await generate(client, 2) + await generate(client, 2) == [[TOKEN] * 3] * 4
+    assert fake.calls.count(f"{ROUTE}/batch") == 1 and "no longer batched" in caplog.text
+
+
+async def test_batches_can_be_switched_off(fake, client):
+    async with Client(fake.url, limits=Limits(requests_per_batch=1)) as unbatched:
+        await generate(unbatched, 3)
+    assert fake.calls == ["generate"] * 3

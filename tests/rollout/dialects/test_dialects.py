@@ -11,7 +11,6 @@ from rollout.client.core import core_of
 from rollout.dialects import EngineError, RefusedError, ReplyError, Request
 from rollout.dialects.sglang import SglangDialect
 from rollout.dialects.vllm_completions import CompletionsDialect
-from rollout.errors import warn_once
 
 RECORDED = Path(__file__).parent / "replies"
 
@@ -95,7 +94,6 @@ async def test_a_server_that_is_no_engine_is_refused(new_fake):
     [({"device": "cpu"}, "no seeds on a CPU"), ({"speculative_algorithm": "EAGLE"}, "ignores"), ({}, "slower sampler")],
 )
 async def test_what_a_seed_does_to_sglang_is_said_once(fake, tiny_model, caplog, server, warning):
-    warn_once.cache_clear()
     fake.routes = {"/model_info": {"model_path": tiny_model}, "/server_info": server | {"max_req_input_len": 94}}
     async with Client(fake.url, engine="sglang") as client:
         dialect = core_of(client).pool.replicas[0].dialect

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from aiohttp import web
+from safetensors.numpy import load_file, save_file
 
 from rollout import Client, Limits, RolloutError, Sampling
 from rollout.client.weights import update as updates
@@ -147,3 +148,13 @@ async def test_a_folder_without_weights_is_refused_before_any_engine_is_touched(
     with pytest.raises(RolloutError, match="safetensors"):
         await client.load_weights(tmp_path, 1)
     assert not fake.calls
+
+
+@pytest.mark.parametrize("dropped", [None, "model.norm.weight"])
+async def test_an_unchecked_update_warns_of_missing_tensors(fake, client, tiny_model, tmp_path, caplog, dropped):
+    tensors = load_file(f"{tiny_model}/model.safetensors")
+    save_file({name: tensor for name, tensor in tensors.items() if name != dropped}, tmp_path / "model.safetensors")
+    fake.routes["/collective_rpc"] = {}
+    await client.load_weights(tmp_path, 1)
+    assert ("lacks 1 of the model's tensors, such as model.norm.weight" in caplog.text) == bool(dropped)
+    assert ("lacks" in caplog.text) == bool(dropped)
