@@ -97,7 +97,7 @@ def test_the_two_distributions_agree():
         for project in (full, client)
     )
     # A new dependency goes in both files, or here if the client does not import it.
-    full_only = {"math-verify", "psutil", "ray", "rich", "safetensors", "tokenizers", "torch", "typer"}
+    full_only = {"math-verify", "psutil", "ray", "rich", "tokenizers", "torch", "typer"}
     assert full_needs.keys() - client_needs.keys() == full_only
     assert [name for name in client_needs if client_needs[name] != full_needs.get(name)] == ["transformers"]
     upper_bounds = [
