@@ -21,6 +21,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         backoff: The wait before the first retry. It doubles with each.
         score_tokens: Tokens that one engine is asked to score at once.
         reply_bytes: The largest reply, or line of a flushed one, that is read.
+        straggler_ratio: An engine that is this many times as slow as its peers loses its work. `inf` ignores speed.
     """
 
     requests_per_engine: int = 256
@@ -35,6 +36,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     score_tokens: int = 16384
     reply_bytes: int = 256 * 2**20
     requests_per_batch: int = 32
+    straggler_ratio: float = 4.0
 
     def __post_init__(self) -> None:
         timeouts = ("connect_timeout", "request_timeout", "control_timeout", "stall_timeout")
@@ -42,6 +44,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
         for name in ("keepalive", "outage_timeout", "retries", "backoff"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}")
+        require(self.straggler_ratio >= 2, f"straggler_ratio must be 2 or more, not {self.straggler_ratio}")
 
 
 def backoff_seconds(limits: Limits, failures: int) -> float:

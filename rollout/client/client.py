@@ -110,7 +110,7 @@ class Client:
 
     @property
     def routes(self) -> dict[str, str]:
-        """The route that each engine is asked through, by the engine's URL."""
+        """The route that each engine is asked through, by the engine's URL. One that was never up has none."""
         return self._open_core().routes
 
     @property

@@ -1,7 +1,6 @@
 """The inside of an open client. Episodes, the doctor and the training loop use it; users get `Client`."""
 
 import asyncio
-import functools
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,20 +8,22 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from rollout.chat.codec import ChatCodec, ChatOptions
 from rollout.client.affinity import Affinity
+from rollout.client.connections import Absent, Connector
 from rollout.client.counters import Counters
 from rollout.client.generation import Generation
-from rollout.client.health import HealthMonitor
+from rollout.client.monitors.health import HealthMonitor
+from rollout.client.monitors.speed import SpeedMonitor
 from rollout.client.pool import ReplicaPool
 from rollout.client.replica import Connection, Replica
 from rollout.client.retries import Retrier
+from rollout.client.slots import SlotQueue
 from rollout.client.weights.sleep import Sleep
 from rollout.client.weights.transport import WeightTransport
 from rollout.client.weights.update import WeightUpdate, WeightUpdater
 from rollout.client.weights.verify import Check, Probe, probe_prompt
 from rollout.dialects import Dialect, Preferences
-from rollout.dialects.http import HttpSessions, Link
-from rollout.dialects.registry import open_dialect
-from rollout.errors import ContextFullError, InputError, RolloutError, UnreachableError, require
+from rollout.dialects.http import HttpSessions
+from rollout.errors import ContextFullError, InputError, require
 from rollout.fleet import Endpoint, Fleet
 from rollout.limits import Limits
 from rollout.model import Model
@@ -48,7 +49,7 @@ class ClientOptions(NamedTuple):
 
 
 class ClientCore:
-    """Connects the pool, the retrier, the updater and the health monitor. `Client` documents its methods.
+    """Connects the pool, the retrier, the updater and the monitors. `Client` documents its methods.
 
     Attributes:
         loop: The event loop that it runs on.
@@ -59,11 +60,11 @@ class ClientCore:
         self,
         options: ClientOptions,
         counters: Counters,
-        http: HttpSessions,
+        connector: Connector,
         connections: Sequence[Connection],
         codec: ChatCodec,
     ) -> None:
-        limits, model = options.limits, codec.model
+        limits, model, http = options.limits, codec.model, connector.http
         replicas = [
             Replica(index, connection, model.vocab_size, options.split_tokens, limits.requests_per_batch, counters)
             for index, connection in enumerate(connections)
@@ -73,45 +74,58 @@ class ClientCore:
         self.codec = codec
         self.model = model
         self.loop = asyncio.get_running_loop()
-        self.pool = ReplicaPool(replicas, limits.requests_per_engine, counters)
+        self.pool = ReplicaPool(replicas, SlotQueue(replicas, limits.requests_per_engine, http.max_requests), counters)
         self.updater = WeightUpdater(self.pool, limits)
-        connect = functools.partial(_connect, options, http)
-        self.health = HealthMonitor(options.fleet, connect, self.pool, self.updater, limits, counters)
-        self._retrier = Retrier(self.pool, limits, counters)
-        dialects = [connection.dialect for connection in connections]
-        self._context_length = min(filter(None, (dialect.context_length for dialect in dialects)), default=None)
-        prompt_limits = (dialect.longest_prompt for dialect in dialects)
-        self._longest_prompt = min(filter(None, [(self._context_length or 2**31) - 1, *prompt_limits]))
+        self.health = HealthMonitor(
+            options.fleet, self._reconnect, http.lacked_files_since, self.pool, self.updater, limits, counters
+        )
+        self._connector = connector
+        self._retrier = Retrier(self.pool, limits, http.max_requests, counters)
+        self._context_length: int | None = None
+        self._longest_prompt = 2**31 - 1
         self._is_asleep = False
+        oldest_version = min(replica.first_version for replica in self._connected)
+        for replica in replicas:
+            self._fit_context_to(replica.dialect)
+            if isinstance(replica.dialect, Absent):
+                replica.first_version = oldest_version
+                self.pool.remove(replica, f"is not up yet: {replica.dialect.error}", unreachable=True)
         self.on_close = AsyncExitStack()
-        for close in (self.updater.close, http.close, self._stop_requests):
+        for close in (self.updater.close, http.close, self._stop_requests, SpeedMonitor(self.pool, limits).close):
             self.on_close.push_async_callback(close)
 
     @classmethod
     async def open(cls, options: ClientOptions, counters: Counters) -> Self:
         endpoints = options.fleet.endpoints()
         http = HttpSessions(options.limits, len(endpoints))
+        connector = Connector(http, options.dialects, options.preferences, options.limits.connect_timeout)
         try:
-            connections = [await _connect(options, http, endpoint) for endpoint in endpoints]
-            name = options.model_name or endpoints[0].model or connections[0].dialect.model
+            connections = await connector.connect_all(endpoints)
+            dialects = [one.dialect for one in connections if not isinstance(one.dialect, Absent)]
+            name = options.model_name or endpoints[0].model or dialects[0].model
             codec = await off_loop(ChatCodec, name, options.chat)
-            if any(one.dialect.skips_text for one in connections) and not await off_loop(_can_decode, codec.model):
-                options = options._replace(preferences=options.preferences._replace(insists_on_text=True))
-                connections = [await _connect(options, http, endpoint) for endpoint in endpoints]
+            if any(dialect.skips_text for dialect in dialects) and not await off_loop(_can_decode, codec.model):
+                connector.preferences = options.preferences._replace(insists_on_text=True)
+                connections = await connector.connect_all(endpoints)
         except BaseException:
             await http.close()
             raise
-        for connection in connections:
-            log.info("Generating through %s%s", connection.endpoint.url, connection.dialect.route)
-        return cls(options, counters, http, connections, codec)
+        core = cls(options, counters, connector, connections, codec)
+        for url, route in core.routes.items():
+            log.info("Generating through %s%s", url, route)
+        return core
 
     @property
     def routes(self) -> dict[str, str]:
-        return {replica.endpoint.url: replica.dialect.route for replica in self.pool.replicas}
+        return {replica.endpoint.url: replica.dialect.route for replica in self._connected}
 
     @property
     def can_score(self) -> bool:
-        return all(replica.can_score for replica in self.pool.replicas)
+        return all(replica.can_score for replica in self._connected)
+
+    @property
+    def _connected(self) -> list[Replica]:
+        return [replica for replica in self.pool.replicas if not isinstance(replica.dialect, Absent)]
 
     async def generate(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, affinity: Affinity) -> Completion:
         """Samples after ids that `Model` has validated."""
@@ -174,6 +188,17 @@ class ClientCore:
         finally:
             self._is_asleep = False
 
+    async def _reconnect(self, endpoint: Endpoint) -> Connection:
+        connection = await self._connector.connect(endpoint)
+        self._fit_context_to(connection.dialect)
+        return connection
+
+    def _fit_context_to(self, dialect: Dialect) -> None:
+        """Any request may go to any engine, so the shortest context counts."""
+        self._context_length = min(filter(None, (self._context_length, dialect.context_length)), default=None)
+        limits = self._longest_prompt, (self._context_length or 2**31) - 1, dialect.longest_prompt
+        self._longest_prompt = min(filter(None, limits))
+
     async def _stop_requests(self) -> None:
         await self.health.close()
         self.pool.close()
@@ -215,14 +240,3 @@ def _can_decode(model: Model) -> bool:
     except InputError as error:
         log.warning("The engines are asked for text, though that slows them, as we %s", error)
         return False
-
-
-async def _connect(options: ClientOptions, http: HttpSessions, endpoint: Endpoint) -> Connection:
-    link = Link(endpoint, http)
-    try:
-        async with asyncio.timeout(options.limits.connect_timeout):
-            return Connection(endpoint, link, await open_dialect(options.dialects, link, options.preferences))
-    except TimeoutError:
-        raise UnreachableError(f"engine {link.url} did not answer within connect_timeout") from None
-    except RolloutError as error:
-        raise type(error)(f"cannot use engine {link.url}: {error}") from None

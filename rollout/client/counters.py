@@ -18,3 +18,5 @@ class Counters:
     # Times that an engine was removed from the pool, and that one was restarted.
     engine_faults: int = 0
     restarts: int = 0
+    # Requests that left a straggler, to continue on another engine.
+    moved: int = 0

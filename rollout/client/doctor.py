@@ -67,7 +67,9 @@ async def examine(client: AnyClient, *, quick: bool = False, tolerance: float | 
         ("chat template", doctor.template_extends, False),
         ("tool calls", doctor.calls_are_read_back, False),
     ]
-    findings: list[Finding] = []
+    # Training starts without an engine that is down.
+    faults = [] if quick else [replica.state.fault for replica in core_of(client).pool.replicas]
+    findings = [Finding("engine", "fail", fault) for fault in faults if fault]
     for name, check, is_quick in checks:
         if quick and not is_quick:
             continue
@@ -100,7 +102,7 @@ class _Doctor:
         return f"{count} valid tokens from {', '.join(sorted(set(self._core.routes.values())))}"
 
     async def fast_path_is_on(self) -> str:
-        replicas = self._core.pool.replicas
+        replicas = list(self._core.pool.serving)
         for replica in replicas:
             if warnings := await replica.dialect.read_warnings():
                 raise _Failed(f"{replica.endpoint.url} says that {'; '.join(warnings)}")
@@ -114,7 +116,7 @@ class _Doctor:
         added = await off_loop(lambda: list(self._model.tokenizer.get_added_vocab()))
         text = "\n".join([*PROMPTS, *added[:MAX_ADDED_TOKENS]])
         ours = (await off_loop(self._model.encode, text)).tolist()
-        theirs = [await replica.dialect.tokenize(text) for replica in self._core.pool.replicas]
+        theirs = [await replica.dialect.tokenize(text) for replica in list(self._core.pool.serving)]
         if any(ids not in (None, ours) for ids in theirs):
             raise _Failed(f"the engine's tokenizer gives the same text other ids, {fix}")
         if None not in theirs:

@@ -9,12 +9,14 @@ from typing import Any
 
 from rollout.client.counters import Counters
 from rollout.client.replica import Connection, Replica, Status
-from rollout.client.slots import SlotQueue
+from rollout.client.slots import STRAGGLER, SlotQueue
 from rollout.errors import EngineError, UnreachableError, WrongVersionError
 
 MAX_FAILURES_IN_A_ROW = 3
 # The longest wait between two requests to a busy replica. After a much longer gap, it is busy anew.
 MAX_BUSY_WAIT = 2.0
+# About what the client spends on a reply, at least.
+SECONDS_PER_REPLY = 5e-5
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,9 @@ log = logging.getLogger(__name__)
 class ReplicaPool:
     """All replicas of a client. Requests get the serving ones from `slots`."""
 
-    def __init__(self, replicas: Sequence[Replica], slots_per_replica: int, counters: Counters) -> None:
+    def __init__(self, replicas: Sequence[Replica], slots: SlotQueue, counters: Counters) -> None:
         self.replicas = replicas
-        self.slots = SlotQueue(replicas, slots_per_replica)
+        self.slots = slots
         self.last_removed_at = 0.0
         self._counters = counters
         self._failures_in_a_row = dict.fromkeys(replicas, 0)
@@ -34,6 +36,7 @@ class ReplicaPool:
         self._busy: dict[Replica, tuple[float, float]] = {}
         self._removed = {replica: asyncio.Event() for replica in replicas}
         self._exclusive = asyncio.Lock()
+        self._pausing = asyncio.Lock()
 
     @property
     def serving(self) -> Sequence[Replica]:
@@ -61,6 +64,11 @@ class ReplicaPool:
                 yield
             finally:
                 self.slots.set_open(True)
+
+    async def wait_for_turn_to_pause(self, replica: Replica) -> None:
+        """Spaces pauses out. Each brings all of a replica's replies at once, and a fleet's would hold the loop."""
+        async with self._pausing:
+            await asyncio.sleep(replica.load * SECONDS_PER_REPLY)
 
     def recovery(self) -> AbstractAsyncContextManager[None]:
         """Excludes maintenance while a removed replica is worked on. The others keep serving."""
@@ -100,6 +108,19 @@ class ReplicaPool:
             self.remove(replica, f"was restarted, or updated by someone else: {error}")
         elif failures >= MAX_FAILURES_IN_A_ROW:
             self.remove(replica, f"failed {failures} requests in a row. The last: {error}")
+
+    def report_slowness(self, replica: Replica, slowness: float) -> None:
+        """Takes how many times as long as its peers a replica needs for a token, or `STRAGGLER`."""
+        before, url = self.slots.slowness(replica), replica.endpoint.url
+        if not replica.is_serving or slowness == before:
+            return
+        if slowness == STRAGGLER:
+            log.warning("Engine %s is over straggler_ratio times as slow as its peers, which take its work", url)
+        elif before == STRAGGLER:
+            log.warning("Engine %s has caught up, and gets requests again", url)
+        else:
+            log.info("Engine %s takes %.1f times as long as its peers, and is loaded accordingly", url, slowness)
+        self.slots.set_slowness(replica, slowness)
 
     def remove(self, replica: Replica, fault: str, *, unreachable: bool = False) -> None:
         """Stops sending requests to a replica. `fault` completes the sentence "Engine URL ..."."""

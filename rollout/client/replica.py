@@ -22,7 +22,8 @@ from rollout.records import Scores
 
 T = TypeVar("T")
 ABORT_TIMEOUT = 5.0
-IDLE_POLL = 0.002
+# An abort may overtake its request.
+ABORT_AGAIN_SECONDS = 1.0
 
 
 class Status(enum.Enum):
@@ -66,7 +67,12 @@ async def answer_within(seconds: float) -> AsyncIterator[None]:
 
 
 class Replica:
-    """Engine `index` of a fleet, through all its restarts. With `split_tokens`, it asks for no more at once."""
+    """Engine `index` of a fleet, through all its restarts. With `split_tokens`, it asks for no more at once.
+
+    Attributes:
+        reply_count: Signs of life: valid replies, lines of flushed ones, and answers that it is busy.
+        first_version: The version that it had, or should have had, when the client opened.
+    """
 
     state = ReplicaState()
 
@@ -82,13 +88,15 @@ class Replica:
         self.index = index
         self._batch_size = batch_size
         self.connect(connection)
-        # Signs of life: valid replies, lines of flushed ones, and answers that it is busy.
-        self.reply_count = 0
-        self._first_version = self._reported_version
+        self.reply_count = self.token_count = 0
+        self.first_version = self._reported_version
         self._vocab_size = vocab_size
         self._split_tokens = split_tokens
         self._counters = counters
         self._deadlines = Deadlines()
+        self._went_idle = asyncio.Event()
+        # The ids of attempts that could continue elsewhere, and from when each may be aborted for that.
+        self._movable: dict[str, float] = {}
         self._aborts: set[asyncio.Task[None]] = set()
 
     @property
@@ -114,14 +122,16 @@ class Replica:
     @property
     def has_its_first_weights(self) -> bool:
         """Whether it is at the version that it had when the client opened, or one that someone else has sent."""
-        return version_of(self.dialect.version_label) >= self._first_version
+        return version_of(self.dialect.version_label) >= self.first_version
 
     def connect(self, connection: Connection) -> None:
         self.endpoint, self._link, self.dialect = connection
         self._batcher = Batcher(self._link, self.dialect, self._batch_size, self._abort_soon)
         self._reported_version = version_of(self.dialect.version_label)
 
-    async def attempt(self, generation: Generation, timeout: float, may_batch: bool = False) -> None:
+    async def attempt(
+        self, generation: Generation, timeout: float, *, may_batch: bool = False, may_move: bool = False
+    ) -> None:
         """Sends one request, and adds its tokens to `generation`. That is unfinished if the engine aborted it."""
         dialect = self.dialect
         request = generation.next_request(None if dialect.flushes else self._split_tokens)
@@ -130,9 +140,12 @@ class Replica:
             call = self._batcher.send(request, receive)
         else:
             call = self._link.generate(dialect.route, dialect.encode(request), receive)
+        if may_move:
+            self._movable[request.id] = 0.0
         try:
             await self._in_flight(request.id, timeout, call)
         finally:
+            self._movable.pop(request.id, None)
             generation.end_attempt(dialect.longest_prompt)
         if not generation.attempt_ended:
             raise ReplyError(f"the reply ends at position {generation.count} without a finish_reason")
@@ -150,10 +163,24 @@ class Replica:
         """Fails every attempt in flight. Each keeps the tokens that it has received."""
         self._deadlines.shorten_all(0)
 
+    def hand_over(self, limit: int) -> int:
+        """Aborts up to `limit` attempts that may move, oldest first, and returns how many.
+
+        No connection is cut: throwing away the replies that are not finished yet would favour short ones.
+        """
+        now = time.monotonic()
+        due = [request_id for request_id, earliest in self._movable.items() if earliest <= now][:limit]
+        for request_id in due:
+            self._movable[request_id] = now + ABORT_AGAIN_SECONDS
+            self._abort_soon(request_id)
+        return len(due)
+
     async def wait_until_idle(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while self._deadlines and time.monotonic() < deadline:
-            await asyncio.sleep(IDLE_POLL)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._deadlines:
+                    self._went_idle.clear()
+                    await self._went_idle.wait()
         return not self._deadlines
 
     async def finish_aborts(self) -> None:
@@ -176,6 +203,7 @@ class Replica:
         self._counters.compact_fallbacks += reply.fell_back
         generation.add(reply, version)
         self.reply_count += 1
+        self.token_count += len(reply.token_ids)
         return generation.attempt_ended
 
     async def _in_flight(self, request_id: str, timeout: float, call: Awaitable[T]) -> T:
@@ -196,6 +224,8 @@ class Replica:
             raise
         finally:
             self._deadlines.discard(deadline)
+            if not self._deadlines:
+                self._went_idle.set()
 
     def _abort_soon(self, request_id: str) -> None:
         if not self.is_reachable:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from rollout.client.affinity import Affinity
@@ -17,6 +17,8 @@ from rollout.records import Scores
 
 MAX_BACKOFF = 30.0
 MIN_BUSY_WAIT = 0.1
+# Busy replicas that a request tries between two waits. When a fleet is paused, all of them are.
+MAX_BUSY_TRIES = 4
 MAX_REPLICAS_PER_SCORE = 2
 
 
@@ -34,18 +36,18 @@ class _Setbacks:
 
 
 class Retrier:
-    def __init__(self, pool: ReplicaPool, limits: Limits, counters: Counters) -> None:
+    def __init__(self, pool: ReplicaPool, limits: Limits, max_requests: int, counters: Counters) -> None:
         self._pool = pool
         self._limits = limits
         self._counters = counters
         self._budgets = {replica: _TokenBudget(limits.score_tokens) for replica in pool.replicas}
-        self._scoring = asyncio.Semaphore(limits.requests_per_engine * len(pool.replicas))
+        self._scoring = asyncio.Semaphore(max_requests)
         # Not the global generator, whose sequence belongs to the user.
         self._random = random.Random()
 
     async def finish(self, generation: Generation, affinity: Affinity) -> None:
         """Makes attempts until `generation` has a finish reason. Only those that gain no token count as failed."""
-        pool, slots = self._pool, self._pool.slots
+        pool, slots, timeout = self._pool, self._pool.slots, self._limits.request_timeout
         setbacks = _Setbacks()
         while generation.finish_reason is None:
             count, fault, is_busy = generation.count, None, False
@@ -54,8 +56,10 @@ class Retrier:
             sent_at = time.monotonic()
             try:
                 # A retry goes alone, since it may be what spoilt its batch.
-                await replica.attempt(generation, self._limits.request_timeout, may_batch=not setbacks.failed)
-                if generation.count > count or generation.finish_reason:
+                await replica.attempt(generation, timeout, may_batch=not setbacks.failed, may_move=True)
+                if not generation.finish_reason and slots.avoids(replica):
+                    self._counters.moved += 1
+                elif generation.count > count or generation.finish_reason:
                     pool.report_success(replica)
                 else:
                     fault = EngineError("it aborted the request before any token")
@@ -94,8 +98,7 @@ class Retrier:
                 if not candidates:
                     last_fault = failed[-1].state.fault
                     raise EngineError(f"scoring {len(token_ids)} tokens failed on two engines. {last_fault}")
-            ranks = {one: (failed.count(one), one in setbacks.busy, self._budgets[one].demand) for one in candidates}
-            replica = min(ranks, key=ranks.__getitem__)
+            replica = self._best_scorer(candidates, setbacks)
             async with self._budgets[replica].spend(len(token_ids)), self._scoring:
                 if pool.in_maintenance or not replica.is_serving:
                     continue
@@ -113,6 +116,13 @@ class Retrier:
             elif not pool.in_maintenance:
                 await self._back_off(replica, failed, fault)
 
+    def _best_scorer(self, candidates: Sequence[Replica], setbacks: _Setbacks) -> Replica:
+        def rank(replica: Replica) -> tuple[int, bool, float]:
+            wait = (self._budgets[replica].demand + 1) * self._pool.slots.slowness(replica)
+            return setbacks.failed.count(replica), replica in setbacks.busy, wait
+
+        return min(candidates, key=rank)
+
     def _report(self, replica: Replica, error: EngineError, setbacks: _Setbacks) -> bool:
         """Returns whether the replica is only busy, for no longer than an update may take. Otherwise it has failed."""
         if isinstance(error, BusyError):
@@ -124,10 +134,12 @@ class Retrier:
         return False
 
     async def _wait_out(self, replica: Replica, setbacks: _Setbacks) -> None:
-        """Returns at once while there is a replica left to try."""
+        """Returns at once while another replica is worth a try."""
         self._counters.retries += 1
         setbacks.busy.append(replica)
-        if not set(self._pool.serving) - {*setbacks.busy, *setbacks.failed}:
+        tried = {*setbacks.busy, *setbacks.failed}
+        untried = (one for one in self._pool.serving if one not in tried and not self._pool.slots.avoids(one))
+        if len(setbacks.busy) >= MAX_BUSY_TRIES or not any(untried):
             ceiling = min(MAX_BUSY_WAIT, MIN_BUSY_WAIT * 2 ** min(setbacks.waits, 10))
             setbacks.busy.clear()
             setbacks.waits += 1

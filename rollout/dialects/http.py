@@ -3,7 +3,11 @@
 import asyncio
 import errno
 import functools
+import logging
+import math
+import random
 import resource
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -20,6 +24,7 @@ from rollout.errors import (
     ReplyError,
     RolloutError,
     UnreachableError,
+    warn_once,
 )
 from rollout.fleet import Endpoint
 from rollout.limits import Limits
@@ -29,6 +34,9 @@ T = TypeVar("T")
 Receiver = Callable[[bytes, bool], object]
 CONTROL_CONNECTIONS = 64
 SPARE_FILES = 1024
+# Of a limit on open files that is too low. The rest is for control calls, idle sockets and the program's own files.
+REQUESTS_SHARE_OF_FILES, RESERVED_FILES = 0.75, 64
+FILE_WAIT_SECONDS = 0.2
 LARGE_BODY_BYTES = 2**20
 LARGE_READS = 4
 LARGE_READ_SECONDS = 0.25
@@ -37,27 +45,61 @@ TRANSIENT_STATUSES = frozenset({408, 425, 429})
 UNREACHABLE_ERRNOS = frozenset({errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH})
 ABSENT_STATUSES = frozenset({403, 404, 405})
 
+log = logging.getLogger(__name__)
+
+
+class _PatientConnector(aiohttp.TCPConnector):
+    """Waits while the process can open no more files, which is no engine's fault."""
+
+    last_lacked_files_at = -math.inf
+    # Not the global generator, whose sequence belongs to the user.
+    _random = random.Random()
+
+    async def connect(self, *arguments: Any, **keywords: Any) -> aiohttp.connector.Connection:
+        while True:
+            try:
+                return await super().connect(*arguments, **keywords)
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+            warn_of_file_limit()
+            self.last_lacked_files_at = time.monotonic()
+            await asyncio.sleep(self._random.uniform(0.5, 1) * FILE_WAIT_SECONDS)
+
 
 class HttpSessions:
-    """The connection pools. Control calls have their own, so a pause never queues behind the requests it pauses."""
+    """The connection pools. Control calls have their own, so a pause never queues behind the requests it pauses.
+
+    Attributes:
+        max_requests: How many requests may be in flight, on all engines together.
+    """
 
     def __init__(self, limits: Limits, engines: int) -> None:
-        _allow_open_files((2 * limits.requests_per_engine + CONTROL_CONNECTIONS) * engines + SPARE_FILES)
-        self.generation = aiohttp.ClientSession(
+        files = _allow_open_files((2 * limits.requests_per_engine + CONTROL_CONNECTIONS) * engines + SPARE_FILES)
+        sockets = max(1, int(files * REQUESTS_SHARE_OF_FILES) - RESERVED_FILES)
+        self.max_requests = min(limits.requests_per_engine * engines, sockets)
+        self._connectors = (
             # The client's own queue bounds the requests, and probes must get past it.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=limits.keepalive),
+            _PatientConnector(limit=0, keepalive_timeout=limits.keepalive),
+            # Control calls are not retried, so they never risk a socket that the server has closed.
+            _PatientConnector(limit=0, limit_per_host=CONTROL_CONNECTIONS, force_close=True),
+        )
+        self.generation = aiohttp.ClientSession(
+            connector=self._connectors[0],
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=limits.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=LARGE_BODY_BYTES // 4,
         )
         self.reply_bytes = limits.reply_bytes
         self._large_reads = asyncio.Semaphore(LARGE_READS)
-        # Control calls are not retried, so they never risk a socket that the server has closed.
         self.control = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, limit_per_host=CONTROL_CONNECTIONS, force_close=True),
+            connector=self._connectors[1],
             timeout=aiohttp.ClientTimeout(total=limits.control_timeout, sock_connect=limits.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+
+    def lacked_files_since(self, moment: float) -> bool:
+        return any(connector.last_lacked_files_at >= moment for connector in self._connectors)
 
     async def read_large(self, response: aiohttp.ClientResponse) -> bytes:
         """Reads a large body, a few at a time. Read all at once, they would take gigabytes."""
@@ -151,13 +193,25 @@ class Link:
             raise _transport_error(route, error) from error
 
 
-def _allow_open_files(count: int) -> None:
-    """Raises the soft limit on open files. The usual 1,024 is less than four engines' connections."""
+def warn_of_file_limit() -> None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    warn_once(
+        log,
+        f"Requests wait in the client, because this process may have only {limit:,} open files. "
+        "To use all of the engines' slots, raise the hard limit (ulimit -Hn)",
+    )
+
+
+def _allow_open_files(count: int) -> int:
+    """Raises the soft limit on open files towards `count`, and returns how many of those are allowed.
+
+    The usual 1,024 is less than four engines' connections.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (count if hard == resource.RLIM_INFINITY else min(count, hard), hard)
-        )
+    allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if 0 <= soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,12 +3,13 @@
 Their model is a table of logits, whose row depends on a token's position and on the prompt's first token. So
 every logprob can be checked, and a token that is lost, repeated or from other weights shows.
 
-    python -m tests.support.simulated_engines MODEL ENGINES SLOTS SECONDS_PER_TOKEN
+    python -m tests.support.simulated_engines MODEL ENGINES SLOTS SECONDS_PER_TOKEN [batches]
 """
 
 import asyncio
 import contextlib
 import json
+import resource
 import sys
 import time
 from collections import deque
@@ -22,6 +23,7 @@ from tokenizers import Tokenizer
 from uvloop import new_event_loop
 
 ROWS, VOCAB_SIZE = 61, 384
+LINES = {"Content-Type": "application/x-ndjson"}
 CORRUPTIONS = {
     "not_json": lambda line: line[:40] + b"\x00" + line[40:],
     "short_logprobs": lambda line: line.replace(b'"logprobs":"', b'"logprobs":"AAAAAAAAAAAAAAAA'),
@@ -53,7 +55,7 @@ async def forever():
 
 
 class SimulatedEngine:
-    def __init__(self, model, slots=64, seconds_per_token=0.0):
+    def __init__(self, model, slots=64, seconds_per_token=0.0, batches=False):
         self.reply_faults = deque()
         self.update_faults = deque()
         self.struck = []
@@ -61,6 +63,9 @@ class SimulatedEngine:
         self.generated = 0
         self.requests = []
         self.keeps_requests = False
+        self.slowness = 1
+        self.batches = batches
+        self.context_length = 2**16
         self._model = str(model)
         self._tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
         self._slots = asyncio.Semaphore(slots)
@@ -78,13 +83,14 @@ class SimulatedEngine:
     def forget_weights(self):
         self._logits, self._tables, self.label = logits_of(0), {}, "default"
 
-    async def start(self):
+    async def start(self, port=0):
         application = web.Application(client_max_size=2**26)
         application.router.add_post("/inference/v1/rollout", self._generate)
+        application.router.add_post("/inference/v1/rollout/batch", self._generate_batch)
         application.router.add_route("*", "/{path:.*}", self._control)
         self._runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        self._site = web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096)
+        self._site = web.TCPSite(self._runner, "127.0.0.1", port, backlog=4096)
         await self._site.start()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
         return self
@@ -105,15 +111,32 @@ class SimulatedEngine:
         return self._tables[temperature]
 
     async def _generate(self, request):
-        body = msgspec.json.decode(await request.read())
+        response = web.StreamResponse(headers=LINES)
+        return await self._answer(request, msgspec.json.decode(await request.read()), response)
+
+    async def _generate_batch(self, request):
+        bodies = [
+            group | sample | {"sampling_params": group["sampling_params"] | {"seed": sample["seed"]}}
+            for group in msgspec.json.decode(await request.read())["groups"]
+            for sample in group["samples"]
+        ]
+        response = web.StreamResponse(headers=LINES)
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            await asyncio.gather(*(self._answer(request, body, response) for body in bodies))
+        return response
+
+    async def _answer(self, request, body, response):
         if self.keeps_requests:
             self.requests.append(body)
         fault = self.reply_faults.popleft() if self.reply_faults else "not_json" if self.babbles else None
         if fault and not self.babbles:
             self.struck.append(fault)
         if fault in ("http_500", "http_503"):
-            return web.Response(status=int(fault[-3:]))
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+            if not response.prepared:
+                return web.Response(status=int(fault[-3:]))
+            error = {"request_id": body["request_id"], "error": {"code": int(fault[-3:])}}
+            return await response.write(msgspec.json.encode(error) + b"\n")
         with contextlib.suppress(ConnectionError):
             async with contextlib.aclosing(self._lines(body)) as lines:
                 async for line, is_last in lines:
@@ -133,7 +156,7 @@ class SimulatedEngine:
     async def _lines(self, body):
         parameters, prompt, key = body["sampling_params"], body["token_ids"], body["request_id"]
         budget, random = parameters["max_tokens"], np.random.default_rng(parameters["seed"])
-        sent, start, label = 0, None, self.label
+        sent, start, label, pace = 0, None, self.label, self._seconds_per_token * self.slowness
 
         def line(end, finish_reason):
             nonlocal sent
@@ -146,7 +169,7 @@ class SimulatedEngine:
             choice = {"finish_reason": finish_reason, "text": "", "weight_versions": spans, "packed_logprobs": packed}
             self.generated += len(ids)
             sent = end
-            return msgspec.json.encode({"choices": [choice]}), finish_reason is not None
+            return msgspec.json.encode({"request_id": key, "choices": [choice]}), finish_reason is not None
 
         table, cumulative = self._table(parameters["temperature"])
         aborted = self._live[key] = asyncio.get_running_loop().create_future()
@@ -158,14 +181,12 @@ class SimulatedEngine:
                 (table, cumulative), label = self._table(parameters["temperature"]), self.label
             while not aborted.done():
                 end = min(budget, sent + body.get("flush_tokens", budget))
-                await asyncio.wait([aborted], timeout=start + end * self._seconds_per_token - time.monotonic())
+                await asyncio.wait([aborted], timeout=start + end * pace - time.monotonic())
                 if not aborted.done():
                     yield line(end, "length" if end == budget else None)
                     if end == budget:
                         return
-            reached = (
-                int((aborted.result() - start) / self._seconds_per_token) if start and self._seconds_per_token else 0
-            )
+            reached = int((aborted.result() - start) / pace) if start and pace else 0
             yield line(min(max(sent, reached), budget - 1), "abort")
         finally:
             del self._live[key]
@@ -190,9 +211,10 @@ class SimulatedEngine:
         answer = {"success": True}
         match request.path:
             case "/v1/models":
-                answer = {"data": [{"id": self._model, "max_model_len": 2**16}]}
+                answer = {"data": [{"id": self._model, "max_model_len": self.context_length}]}
             case "/inference/v1/rollout":
-                answer = {"protocol": 1, "encodings": ["packed"], "features": ["flush", "score"]}
+                features = ["flush", "score", *["batch"] * self.batches]
+                answer = {"protocol": 1, "encodings": ["packed"], "features": features}
             case "/weight_info":
                 answer = {"weight_version": self.label}
             case "/metrics":
@@ -251,6 +273,7 @@ class SimulatedCluster:
         self.engines = [await self._new_engine().start() for _ in range(self._count)]
         application = web.Application()
         application.add_routes([web.get("/", self._report), web.post("/restart/{index}", self._restart)])
+        application.add_routes([web.post("/slow/{index}/{slowness}", self._slow)])
         self._runner = web.AppRunner(application, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
@@ -271,13 +294,19 @@ class SimulatedCluster:
         await self.restart(int(request.match_info["index"]))
         return await self._report(request)
 
+    async def _slow(self, request):
+        self.engines[int(request.match_info["index"])].slowness = float(request.match_info["slowness"])
+        return await self._report(request)
+
     async def _report(self, _):
         urls = [engine.url for engine in self.engines]
         return web.json_response({"urls": urls, "generated": sum(engine.generated for engine in self.engines)})
 
 
-async def serve(model, count, slots, seconds_per_token):
-    async with SimulatedCluster(model, int(count), slots=int(slots), seconds_per_token=float(seconds_per_token)) as it:
+async def serve(model, count, slots, seconds_per_token, batches=""):
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    options = {"slots": int(slots), "seconds_per_token": float(seconds_per_token), "batches": bool(batches)}
+    async with SimulatedCluster(model, int(count), **options) as it:
         print(it.url, flush=True)
         await asyncio.to_thread(sys.stdin.read)
 

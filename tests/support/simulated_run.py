@@ -36,8 +36,8 @@ class SimulatedFleet(UrlFleet):
 
 
 @contextmanager
-def cluster_process(model, engines, slots, seconds_per_token):
-    arguments = map(str, (model, engines, slots, seconds_per_token))
+def cluster_process(model, engines, slots, seconds_per_token, batches=False):
+    arguments = map(str, (model, engines, slots, seconds_per_token, "batches" * batches))
     command = [sys.executable, "-m", "tests.support.simulated_engines", *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as process:
         yield SimulatedFleet(process.stdout.readline().strip())

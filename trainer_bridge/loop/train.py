@@ -32,7 +32,7 @@ from trainer_bridge.loop.weight_sync import WeightSync
 from trainer_bridge.trainer import Trainer
 
 Metrics = dict[str, Any]
-COUNTERS = ("retries", "compact_fallbacks", "engine_faults", "restarts")
+COUNTERS = ("retries", "compact_fallbacks", "engine_faults", "restarts", "moved")
 
 log = logging.getLogger(__name__)
 

@@ -59,6 +59,8 @@ class WeightSync:
         One training step can move logprobs less than bfloat16 rounding does, so its probe would pass an engine
         that ignored the update.
         """
+        # An engine that is down is checked when it comes.
+        absent = {replica.state.fault for replica in core_of(self._client).pool.replicas if not replica.is_reachable}
         with self._new_export() as original:
             changed = original.with_name("changed")
             self._trainer.save_weights(original)
@@ -69,8 +71,8 @@ class WeightSync:
                 self._trainer.load_weights(original)
                 restored = self._load(original, version)
                 shutil.rmtree(changed, ignore_errors=True)
-            if proof.left_out:
-                raise WeightUpdateError(" ".join(proof.left_out))
+            if faults := [fault for fault in proof.left_out if fault not in absent]:
+                raise WeightUpdateError(" ".join(faults))
             return restored
 
     def close(self) -> None:

@@ -63,6 +63,7 @@ class Sleep:
         return faults
 
     async def _put_to_sleep(self, replica: Replica) -> None:
+        await self._pool.wait_for_turn_to_pause(replica)
         async with answer_within(self._timeout):
             await replica.dialect.pause()
             self._sleepers[replica] = None

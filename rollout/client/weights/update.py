@@ -2,19 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from rollout.client.pool import ReplicaPool
 from rollout.client.replica import Replica, answer_within
+from rollout.client.weights.fleet_check import CheckFailed, FleetCheck
 from rollout.client.weights.transport import WeightTransport
-from rollout.client.weights.verify import CheckFailed, Measurement, Probe, ReferenceScores
+from rollout.client.weights.verify import Probe, ReferenceScores
 from rollout.errors import EngineError, RefusedError, RolloutError, UnreachableError, WeightUpdateError
 from rollout.limits import Limits
 
 # How often an update is tried, if no replica takes it and they can be brought back.
 UPDATE_ROUNDS = 3
-# How long replicas that have taken an update wait for the others, at least.
+# How long replicas that have taken an update wait for the next one, at least.
 STRAGGLER_SECONDS = 15.0
 DRAIN_GRACE = 2.0
 FIRST_DRAIN_WAIT = 0.05
@@ -119,7 +120,8 @@ class WeightUpdater:
     async def _update_all(self, weights: _Weights, probe: Probe | None) -> WeightUpdate | None:
         """One round of an update. None if no replica took it."""
         prepared: list[Replica] = []
-        checking = asyncio.Lock()
+        patience = min(STRAGGLER_SECONDS, self._limits.stall_timeout)
+        check = FleetCheck(probe, patience) if probe else None
 
         async def prepare() -> None:
             replicas = self._pool.reachable
@@ -128,16 +130,17 @@ class WeightUpdater:
                 self._pool.remove(replica, f"did not get the weights of version {weights.version}: {error}")
             prepared.extend(replica for replica in replicas if replica.is_reachable and replica not in failures)
 
-        async def update(replica: Replica) -> Measurement | None:
+        async def update(replica: Replica) -> float | None:
+            await self._pool.wait_for_turn_to_pause(replica)
             await self._load(replica, weights, probe)
-            return await probe.measure(replica, checking) if probe else None
+            return await check.measure(replica) if check else None
 
         async with self._pool.maintenance(prepare):
             start = time.monotonic()
             tasks = {replica: asyncio.create_task(update(replica)) for replica in prepared}
             unfinished: Exception = EngineError("the update was cancelled")
             try:
-                await self._wait_for_all_but_stragglers(list(tasks.values()))
+                await _wait_for_all_but_stragglers(tasks, check.sampled if check else (), patience)
                 unfinished = UnreachableError("it did not finish in time")
             finally:
                 updated = await self._admit_or_remove(tasks, weights, unfinished)
@@ -148,25 +151,14 @@ class WeightUpdater:
             if not updated:
                 return None
             weights.seconds_to_load = time.monotonic() - start
-            for replica, measurement in updated.items():
-                if probe and measurement and not weights.reference:
-                    weights.reference = await probe.reference_scores(replica, measurement)
-        gap = max((measurement.gap for measurement in updated.values() if measurement), default=None)
+            weights.reference = check.reference if check else None
+        gap = max((gap for gap in updated.values() if gap is not None), default=None)
         left_out = tuple(str(replica.state.fault) for replica in self._pool.replicas if replica not in updated)
         return WeightUpdate(weights.version, gap, left_out)
 
-    async def _wait_for_all_but_stragglers(self, tasks: Sequence[asyncio.Task[Measurement | None]]) -> None:
-        start, pending = time.monotonic(), set(tasks)
-        timeout = min(STRAGGLER_SECONDS, self._limits.stall_timeout)
-        while pending:
-            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            if pending and any(task.exception() is None for task in done):
-                await asyncio.wait(pending, timeout=max(timeout, 2 * (time.monotonic() - start)))
-                return
-
     async def _admit_or_remove(
-        self, tasks: dict[Replica, asyncio.Task[Measurement | None]], weights: _Weights, unfinished: Exception
-    ) -> dict[Replica, Measurement | None]:
+        self, tasks: dict[Replica, asyncio.Task[float | None]], weights: _Weights, unfinished: Exception
+    ) -> dict[Replica, float | None]:
         """Admits the replicas that finished, and removes the others, before anything else can run."""
         pool, updated = self._pool, {}
         for replica, task in tasks.items():
@@ -207,6 +199,28 @@ class WeightUpdater:
         async with answer_within(self._limits.stall_timeout):
             await replica.dialect.resume()
         self._pool.expect_version(replica, weights.version)
+
+
+async def _wait_for_all_but_stragglers(
+    tasks: Mapping[Replica, asyncio.Task[float | None]], exempt: Collection[Replica], patience: float
+) -> None:
+    """Once one replica has succeeded, waits as long as others keep finishing, and for those that are `exempt`."""
+    start, pending = time.monotonic(), set(tasks.values())
+    while pending:
+        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        if any(task.exception() is None for task in done):
+            break
+    finished_at = [time.monotonic()]
+    patience = max(patience, 2 * (finished_at[0] - start))
+    for task in pending:
+        task.add_done_callback(lambda _: finished_at.append(time.monotonic()))
+    while pending := {task for task in pending if not task.done()}:
+        if (left := finished_at[-1] + patience - time.monotonic()) > 0:
+            await asyncio.wait(pending, timeout=left)
+        elif ours := pending & {tasks[replica] for replica in exempt}:
+            await asyncio.wait(ours)
+        else:
+            return
 
 
 async def drain(replica: Replica) -> None:

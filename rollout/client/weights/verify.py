@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.client.generation import Generation
-from rollout.client.replica import Replica, answer_within
-from rollout.errors import EngineError, InputError, RolloutError, WeightUpdateError
+from rollout.client.replica import Replica
+from rollout.errors import EngineError, InputError, WeightUpdateError
 from rollout.records import Completion, TokenIds
 from rollout.sampling import Sampling
 from rollout.threads import in_daemon_thread
@@ -27,30 +27,34 @@ FLOAT32_TOLERANCE = 1e-3
 HALF_PRECISION_TOLERANCE = 0.15
 
 
-class CheckFailed(Exception):
-    """The caller's `check` raised this error's cause, which is no engine's fault."""
-
-
-class Measurement(NamedTuple):
-    """A probe's prompt and reply, the trainer's logprobs of the reply, and how far an engine was from them."""
+class Sample(NamedTuple):
+    """A probe's prompt and reply, and the engine's logprobs of the reply."""
 
     token_ids: list[int]
-    expected: np.ndarray
-    gap: float
+    logprobs: np.ndarray
 
 
 class ReferenceScores(NamedTuple):
-    """Reference logprobs for checking a replica that restarted or woke, once the trainer's weights have moved on."""
+    """Reference logprobs that stand in for the trainer's: in a large fleet, and after a restart or a sleep."""
 
     token_ids: list[int]
     logprobs: np.ndarray
     tolerance: float
 
     async def require_agreement(self, replica: Replica, timeout: float) -> None:
-        scores = await replica.score(self.token_ids, 0, timeout)
-        gap = float(np.abs(scores.logprobs[-len(self.logprobs) :] - self.logprobs).mean())
+        gap = await gap_to_scores(replica, self.token_ids, self.logprobs, timeout)
         if not gap <= self.tolerance:
             raise WeightUpdateError(f"its logprobs differ from those of the checked weights by {gap:.3g} on average")
+
+
+async def gap_to_scores(replica: Replica, token_ids: list[int], logprobs: np.ndarray, timeout: float) -> float:
+    """How far a replica's scores for the last of `token_ids` are from `logprobs`."""
+    scores = await replica.score(token_ids, 0, timeout)
+    return mean_gap(scores.logprobs[-len(logprobs) :], logprobs)
+
+
+def mean_gap(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.abs(first - second).mean())
 
 
 def tolerance_for(dtype: str | None) -> float:
@@ -91,7 +95,7 @@ async def sample_fixed_length(
 
 @dataclass(frozen=True)
 class Probe:
-    """Samples from an engine, and compares its logprobs with those that `check` gives the same tokens."""
+    """A short sample from an engine, whose logprobs must match those that `check` gives the same tokens."""
 
     prompt: TokenIds
     check: Check
@@ -105,47 +109,23 @@ class Probe:
         """Caches the prompt under the old weights, so that a cache that survives the update shows."""
         # Weights too broken to sample from are a reason to update, not an obstacle.
         with contextlib.suppress(EngineError):
-            await self._sample(replica, 1)
+            await self.sample(replica, self.temperature, tokens=1)
 
-    async def measure(self, replica: Replica, checking: asyncio.Lock) -> Measurement:
-        completion = await self._sample(replica, PROBE_TOKENS)
-        token_ids = [*self.prompt.tolist(), *completion.token_ids.tolist()]
-        # A trainer's model is not made for several callers at once.
-        async with checking:
-            try:
-                expected = (await self._expected(token_ids))[-len(completion.logprobs) :]
-            except Exception as error:
-                raise CheckFailed(f"the check raised {error!r}") from error
-        gap = float(np.abs(expected - completion.logprobs).mean())
-        if not gap <= self._tolerance(replica):
-            raise WeightUpdateError(
-                f"its logprobs differ from the trainer's by {gap:.3g} on average, over the tolerance of "
-                f"{self._tolerance(replica):g}. {self._likely_causes()}"
-            )
-        return Measurement(token_ids, expected, gap)
+    async def sample(self, replica: Replica, temperature: float, tokens: int = PROBE_TOKENS) -> Sample:
+        completion = await sample_fixed_length(replica, self.prompt, tokens, temperature, self.seed, self.timeout)
+        return Sample([*self.prompt.tolist(), *completion.token_ids.tolist()], completion.logprobs)
 
-    async def reference_scores(self, replica: Replica, passed: Measurement) -> ReferenceScores | None:
-        """Reference logprobs at temperature 1: the trainer's, or else those of the replica that has just passed."""
-        if not replica.can_score:
-            return None
-        if self.temperature == 1:
-            return ReferenceScores(passed.token_ids, passed.expected, self._tolerance(replica))
-        with contextlib.suppress(RolloutError):
-            async with answer_within(self.timeout):
-                for _ in range(PROBE_ATTEMPTS):
-                    with contextlib.suppress(EngineError):
-                        scores = await replica.score(passed.token_ids, 0, self.timeout)
-                        logprobs = scores.logprobs[-len(passed.expected) :]
-                        return ReferenceScores(passed.token_ids, logprobs, self._tolerance(replica))
-        return None
-
-    def _tolerance(self, replica: Replica) -> float:
+    def tolerance_of(self, replica: Replica) -> float:
         return tolerance_for(replica.endpoint.dtype) if self.tolerance is None else self.tolerance
 
-    async def _sample(self, replica: Replica, tokens: int) -> Completion:
-        return await sample_fixed_length(replica, self.prompt, tokens, self.temperature, self.seed, self.timeout)
+    def require_within_tolerance(self, replica: Replica, gap: float) -> None:
+        if not gap <= self.tolerance_of(replica):
+            raise WeightUpdateError(
+                f"its logprobs differ from the trainer's by {gap:.3g} on average, over the tolerance of "
+                f"{self.tolerance_of(replica):g}. {self._likely_causes()}"
+            )
 
-    async def _expected(self, token_ids: list[int]) -> np.ndarray:
+    async def trainer_logprobs(self, token_ids: list[int]) -> np.ndarray:
         result = await in_daemon_thread(lambda: self.check(token_ids))
         if inspect.isawaitable(result):
             result = await result

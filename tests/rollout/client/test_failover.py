@@ -3,48 +3,15 @@
 import asyncio
 import shutil
 
-import numpy as np
 import pytest
 
-from rollout import Client, Limits, RolloutError, Sampling, collect
+from rollout import RolloutError, Sampling, collect
 from rollout.client.core import core_of
-from rollout.client.health import MAX_RESTARTS
+from rollout.client.monitors.health import MAX_RESTARTS
+from tests.rollout.client.simulation import PROMPT, QUICK, all_serving, assert_right, connect, update
 from tests.support.fake_engine import until
-from tests.support.simulated_engines import SimulatedCluster, distributions, logits_of, logprobs_of
-from tests.support.simulated_run import SimulatedFleet, check_for, write_weights
-
-PROMPT = [10, 11]
-QUICK = {"backoff": 0.001, "stall_timeout": 1.0}
-
-
-@pytest.fixture
-async def cluster(tiny_model, request):
-    options = {"count": 2, "seconds_per_token": 0.001, **getattr(request, "param", {})}
-    async with SimulatedCluster(tiny_model, **options) as cluster:
-        for engine in cluster.engines:
-            engine.keeps_requests = True
-        yield cluster
-
-
-def connect(cluster, restarts=True, limits=None, **options):
-    urls = [engine.url for engine in cluster.engines]
-    return Client(SimulatedFleet(cluster.url, urls) if restarts else urls, limits=Limits(**limits or QUICK), **options)
-
-
-async def update(client, tmp_path, version, temperature=1.0):
-    folder = write_weights(tmp_path / str(version), logits_of(version))
-    return await client.load_weights(folder, version, check=check_for(version, temperature), temperature=temperature)
-
-
-def assert_right(out, length):
-    assert len(out.token_ids) == length
-    for version, start, end in out.version_spans:
-        expected = logprobs_of(distributions(logits_of(version)), [*PROMPT, *out.token_ids])[len(PROMPT) :]
-        np.testing.assert_allclose(out.logprobs[start:end], expected[start:end], atol=1e-6)
-
-
-async def all_serving(client):
-    await until(lambda: not any(engine.state.fault for engine in core_of(client).pool.replicas))
+from tests.support.simulated_engines import logits_of
+from tests.support.simulated_run import write_weights
 
 
 @pytest.mark.parametrize("flushes", [True, False])

@@ -36,6 +36,7 @@ class HealthMonitor:
         self,
         fleet: Fleet,
         connect: Callable[[Endpoint], Awaitable[Connection]],
+        lacked_files_since: Callable[[float], bool],
         pool: ReplicaPool,
         updater: WeightUpdater,
         limits: Limits,
@@ -44,6 +45,7 @@ class HealthMonitor:
         self.recovery_errors: dict[Replica, str] = {}
         self._fleet = fleet
         self._connect = connect
+        self._lacked_files_since = lacked_files_since
         self._pool = pool
         self._updater = updater
         self._limits = limits
@@ -76,14 +78,15 @@ class HealthMonitor:
         """Returns when the replica has been removed, here or by anyone else."""
         timeout = self._limits.stall_timeout
         while True:
-            before = replica.reply_count, replica.state
+            before, start = (replica.reply_count, replica.state), time.monotonic()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout / 2):
                     await self._pool.wait_until_removed(replica)
                 return
             if self._is_silent(replica, *before):
                 progressed = await self._shows_progress(replica, timeout / 2)
-                if not progressed and self._is_silent(replica, *before):
+                # Without a file for their socket, requests have not even reached it.
+                if not progressed and self._is_silent(replica, *before) and not self._lacked_files_since(start):
                     fault = f"made no progress for {timeout:g} s (raise stall_timeout if it is only slow)"
                     self._pool.remove(replica, fault, unreachable=True)
                     replica.interrupt()
