@@ -13,7 +13,7 @@ export ROLLOUT_SGLANG_PYTHON = $(ENGINES)/sglang/bin/python
 
 .PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-docs test-browser
 .PHONY: test-slow environments vllm-environment vllm-paced-environment sglang-environment trainers-environment
-.PHONY: browser-environment benchmark-client benchmark-vllm benchmark-trl
+.PHONY: browser-environment benchmark-client benchmark-vllm benchmark-trl benchmark-fleet
 
 install: $(VENV)/.installed
 
@@ -81,6 +81,9 @@ $(ENGINES)/peers/.installed: | install
 
 benchmark-client: $(ENGINES)/peers/.installed
 	$(BIN)/python -m benchmarks.client_cost --peers $(ENGINES)/peers $(ARGS)
+
+benchmark-fleet: install
+	$(BIN)/python -m benchmarks.fleet $(ARGS)
 
 benchmark-trl: trainers-environment
 	$(VENV)/trainers/bin/python -m benchmarks.trl_step $(ARGS)
