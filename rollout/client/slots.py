@@ -138,6 +138,9 @@ class SlotQueue:
         except asyncio.CancelledError:
             if granted.done() and not granted.cancelled() and not granted.exception():
                 self.release(granted.result())
+            else:
+                # It may have kept those behind it in a backlog.
+                self._serve()
             raise
 
     def _serve(self) -> None:
@@ -173,7 +176,7 @@ class SlotQueue:
         lengths = {
             replica: len(backlog)
             for replica, backlog in self._backlogs.items()
-            if not backlog[0].failed or self._free.keys() - self._shunned(backlog[0])
+            if not (shunned := self._shunned(backlog[0])) or self._free.keys() - shunned
         }
         return max(lengths, key=lengths.__getitem__, default=None)
 
@@ -195,7 +198,7 @@ class SlotQueue:
 
     def _shunned(self, waiter: _Waiter) -> set[Replica]:
         """The replicas that have failed this request more often than another has."""
-        if not waiter.failed:
+        if not waiter.failed or waiter.granted.done():
             return set()
         failures = Counter(replica for replica in waiter.failed if replica in self._weights)
         fewest = min(failures.values()) if len(failures) == len(self._weights) else 0
