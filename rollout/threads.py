@@ -68,6 +68,43 @@ class UserThreads:
         return self._free[loop]
 
 
+class BatchedCalls:
+    """Like `off_loop`, but calls that wait together share a trip to the thread, which costs more than a tiny one."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._waiting: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    def run(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((call, result))
+        if not self._task or self._task.done():
+            # Not in its first caller's context, since it serves the others too.
+            self._task = asyncio.create_task(self._run_waiting(), context=contextvars.Context())
+        return result
+
+    async def _run_waiting(self) -> None:
+        while batch := self._waiting[: self._size]:
+            del self._waiting[: self._size]
+            outcomes = await off_loop(list, (_outcome_of(call) for call, _ in batch))
+            for (_, result), (value, error) in zip(batch, outcomes, strict=True):
+                if result.cancelled():
+                    continue
+                if error:
+                    result.set_exception(error)
+                else:
+                    result.set_result(value)
+
+
+def _outcome_of(call: Callable[[], T]) -> tuple[T | None, BaseException | None]:
+    try:
+        return call(), None
+    # A panic in a tokenizer's native code is no Exception.
+    except BaseException as error:
+        return None, error
+
+
 def in_reward_worker() -> bool:
     return os.environ.get(WORKER_MARK) == str(os.getpid())
 

@@ -28,7 +28,9 @@ from rollout.limits import Limits
 from rollout.model import Model
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling
-from rollout.threads import off_loop
+from rollout.threads import BatchedCalls, off_loop
+
+DECODES_PER_BATCH = 64
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +84,7 @@ class ClientCore:
         self._context_length = min(filter(None, (dialect.context_length for dialect in dialects)), default=None)
         prompt_limits = (dialect.longest_prompt for dialect in dialects)
         self._longest_prompt = min(filter(None, [(self._context_length or 2**31) - 1, *prompt_limits]))
+        self._decoder = BatchedCalls(DECODES_PER_BATCH)
         self._is_asleep = False
         self.on_close = AsyncExitStack()
         for close in (self.updater.close, http.close, self._stop_requests):
@@ -128,7 +131,7 @@ class ClientCore:
         if self.options.preferences.engine_text and (completion := generation.with_engine_text()):
             return completion
         self.counters.local_decodes += 1
-        return await off_loop(self._decode, generation)
+        return await self._decoder.run(lambda: generation.with_local_text(self.model.tokenizer))
 
     async def score(self, token_ids: Sequence[int] | TokenIds, start: int, top_k: int = 0) -> Scores:
         require(self.can_score, "these engines cannot score tokens: their dialect has no score method")
@@ -179,9 +182,6 @@ class ClientCore:
         self.pool.close()
         for replica in self.pool.replicas:
             await replica.finish_aborts()
-
-    def _decode(self, generation: Generation) -> Completion:
-        return generation.with_local_text(self.model.tokenizer)
 
     def _budget(self, prompt_length: int, sampling: Sampling) -> int:
         if self._context_length is None:

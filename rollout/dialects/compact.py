@@ -4,7 +4,6 @@ A reply may carry its tokens packed, as pairs, or in the standard fields. The fi
 everything else that the reply says about the same tokens must agree with it.
 """
 
-from operator import attrgetter
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -74,8 +73,6 @@ class _Body(msgspec.Struct, Generic[T], gc=False):
 _TypedChoice = _Choice[_Packed, list[_Pair], list[Int32], _Content]
 _ChoiceWithUnreadCompact = _Choice[Any, Any, list[Int32], _Content]
 _decode_typed = msgspec.json.Decoder(_Body[_TypedChoice]).decode
-_logprob_of = attrgetter("logprob")
-_token_id_of = attrgetter("token_id")
 
 
 class _Form(msgspec.Struct, gc=False):
@@ -142,18 +139,18 @@ def _read_pairs(pairs: list[_Pair], vocab_size: int) -> _Form:
     field = "compact_logprobs"
     return _Form(
         field,
-        read_ids(map(_token_id_of, pairs), len(pairs), vocab_size, field),
-        read_logprobs(map(_logprob_of, pairs), len(pairs), field),
+        read_ids([pair.token_id for pair in pairs], len(pairs), vocab_size, field),
+        read_logprobs([pair.logprob for pair in pairs], len(pairs), field),
     )
 
 
-def _read_content(entries: list[_Entry], ids: TokenIds, vocab_size: int) -> _Form:
+def _read_content(entries: list[_Entry], ids: TokenIds, listed: list[int] | None, vocab_size: int) -> _Form:
     field = "logprobs.content"
-    logprobs = read_logprobs(map(_logprob_of, entries), len(entries), field)
+    logprobs = read_logprobs([entry.logprob for entry in entries], len(entries), field)
     require_same_length(ids, logprobs, f"token_ids and {field}")
     # Entries carry an id in tokens mode, and none in text mode.
-    named: list[Any] = list(map(_token_id_of, entries))
-    if named.count(UNSET) < len(named):
+    named: list[Any] = [entry.token_id for entry in entries]
+    if named != listed and named.count(UNSET) < len(named):
         if UNSET in named:
             raise ReplyError(f"{field}[{named.index(UNSET)}] has no token_id, while others do")
         require_same(ids, read_ids(named, len(named), vocab_size, field), f"token_ids and {field}")
@@ -171,7 +168,7 @@ def _agreed_form(compact_forms: list[_Form], choice: _TypedChoice, vocab_size: i
         ids = forms[0].token_ids
     entries = choice.logprobs.content if choice.logprobs else None
     if ids is not None and entries is not None:
-        forms.append(_read_content(entries, ids, vocab_size))
+        forms.append(_read_content(entries, ids, choice.token_ids, vocab_size))
 
     if not forms:
         # vLLM leaves the lists out when it aborts a request that has no tokens yet.
