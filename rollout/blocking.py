@@ -1,7 +1,9 @@
 """The client for code that is not async. Its event loop has its own thread, so it works in a notebook too."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import logging
 import os
 import threading
 import weakref
@@ -23,10 +25,14 @@ from rollout.errors import RolloutError
 from rollout.fleet import Fleet
 from rollout.model import Prompt
 from rollout.records import Completion, Group, Scores, Task, TokenIds
+from rollout.runtime.loops import BLOCKED_SECONDS, end_other_tasks, run_until_done
+from rollout.runtime.user_tasks import is_user_task
 from rollout.sampling import DEFAULT_SAMPLING, Sampling
 from rollout.tasks.order import Position
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class _LoopThread:
@@ -37,37 +43,45 @@ class _LoopThread:
 
     def start(self) -> None:
         self.loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=_run_until_stopped, args=[self.loop], name="rollout-client", daemon=True)
+        self._stopped = self.loop.create_future()
+        self._thread = threading.Thread(target=run_until_done, args=[self._stopped], name="rollout-client", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         loop, self.loop = self.loop, None
         if loop:
-            loop.call_soon_threadsafe(loop.stop)
+            loop.call_soon_threadsafe(self._stopped.set_result, None)
             self._thread.join()
             loop.close()
 
     def wait(self, call: Coroutine[Any, Any, T]) -> T:
         """Runs `call` on the loop, and blocks until it is done."""
-        if not self.loop:
-            call.close()
-            raise RolloutError("the client is not open: use it inside `with BlockingClient(...) as client`")
-        if threading.current_thread() is self._thread:
-            call.close()
-            raise RolloutError("a blocking call inside an agent would wait for itself: await the session")
-        future = asyncio.run_coroutine_threadsafe(call, self.loop)
+        future = self._submit(call)
         try:
             return future.result()
         finally:
             # After Ctrl-C, this ends the call's requests.
             future.cancel()
 
+    def wait_for_close(self, call: Coroutine[Any, Any, None]) -> None:
+        """Like `wait`, but gives the loop up if the user's code keeps it from running."""
+        future = self._submit(call)
+        while self.loop and not concurrent.futures.wait([future], BLOCKED_SECONDS / 20).done:
+            self.loop.call_soon_threadsafe((answered := threading.Event()).set)
+            if not answered.wait(BLOCKED_SECONDS):
+                log.warning("An agent or a reward blocks the client's event loop, so the client is left unclosed")
+                self.loop = None
+                return
+        future.result()
 
-def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        # A task of the user's that raises one of these fails, but also breaks out of the loop.
-        with contextlib.suppress(SystemExit, KeyboardInterrupt):
-            return loop.run_forever()
+    def _submit(self, call: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        if not self.loop:
+            call.close()
+            raise RolloutError("the client is not open: use it inside `with BlockingClient(...) as client`")
+        if threading.current_thread() is self._thread:
+            call.close()
+            raise RolloutError("a blocking call inside an agent would wait for itself: await the session")
+        return asyncio.run_coroutine_threadsafe(call, self.loop)
 
 
 def examine_blocking(client: "BlockingClient", **options: Any) -> list[Finding]:
@@ -98,7 +112,7 @@ class BlockingClient:
         if not self._thread.loop:
             return
         try:
-            self._thread.wait(self._close())
+            self._thread.wait_for_close(self._close())
         finally:
             self._thread.stop()
 
@@ -143,13 +157,10 @@ class BlockingClient:
     async def _close(self) -> None:
         for stream in list(self._streams):
             await stream.__aexit__()
-        interrupted = [task for task in asyncio.all_tasks() if task.cancelling()]
+        interrupted = [task for task in asyncio.all_tasks() if task.cancelling() and not is_user_task(task)]
         await asyncio.gather(*interrupted, return_exceptions=True)
         await self._client.__aexit__()
-        leftovers = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in leftovers:
-            task.cancel()
-        await asyncio.gather(*leftovers, return_exceptions=True)
+        await end_other_tasks()
 
     def _open_core(self) -> ClientCore:
         return core_of(self._client)
@@ -196,4 +207,4 @@ class BlockingStream:
 
     def close(self) -> None:
         if self._thread.loop:
-            self._thread.wait(self._stream.__aexit__())
+            self._thread.wait_for_close(self._stream.__aexit__())

@@ -2,14 +2,14 @@
 
 import asyncio
 import itertools
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, aclosing
+from collections.abc import Coroutine, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from uvloop import new_event_loop
 
 from engine_launcher import EngineSpec, launch
 from engine_launcher.resolve import check_environment
@@ -26,10 +26,11 @@ from rollout.runs.identity import run_identity
 from rollout.runs.parquet import read_trajectories
 from rollout.tasks.formats.hub import is_dataset_name
 from rollout.tasks.order import Assignment
-from rollout.threads import off_loop
+from rollout.threads import in_daemon_thread
 from rollout_cli.display import console, progress_bar, routes_text
 from rollout_cli.inputs import api_key
 from rollout_cli.report import Report
+from rollout_cli.stopping import run_until_signal
 from rollout_cli.task_reader import TaskReader
 
 # With the time that a write takes, at least every 5 seconds.
@@ -99,7 +100,11 @@ def run_generation(config: GenerateConfig, out: Path) -> None:
                 **settings["client"],
             )
             runner = GroupRunner(client, agent, config.group_size, config.sampling, config.seed, EPISODE_TIMEOUT)
-            stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).run(generation.generate(runner))
+            try:
+                run_until_signal(generation.generate(runner), generation.saver.save)
+            except KeyboardInterrupt:
+                console.print(f"Stopped. The finished tasks are in {run.path}: run the same command to resume")
+                raise
         generation.report()
 
 
@@ -119,6 +124,7 @@ class GenerationRun:
             for group in kept:
                 self._report.add(group)
                 done.add(group[0].task_id)
+        self.saver = _Saver(run)
         self._total, self._last_done = len(tasks), max(done, default=-1)
         self.remaining = [Assignment(0, *pair) for pair in enumerate(tasks) if pair[0] not in done]
         if done:
@@ -133,7 +139,8 @@ class GenerationRun:
         with progress_bar() as progress:
             bar = progress.add_task("Generating", total=self._total, completed=self._total - len(self.remaining))
 
-            def count(group: Group) -> None:
+            def keep(_: int, group: Group) -> None:
+                self.saver.add(group)
                 self._report.add(group)
                 progress.advance(bar)
                 if error := failures.finish(group[0].task_id, group):
@@ -141,9 +148,9 @@ class GenerationRun:
 
             async with runner.client as client:
                 console.print(f"Generating {routes_text(client.routes)}")
-                await off_loop(self._run.write_tokenizer, core_of(client).model.tokenizer)
+                await in_daemon_thread(lambda: self._run.write_tokenizer(core_of(client).model.tokenizer))
                 start = time.perf_counter()
-                await _run_and_save(runner, self.remaining, self._run, count)
+                await self.saver.during(runner.run_each(self.remaining, keep))
                 tokens = self._report.summary.tokens - earlier_tokens
                 self._tokens_per_second = tokens / (time.perf_counter() - start)
 
@@ -160,33 +167,41 @@ class GenerationRun:
         console.print(f"{speed}Saved in {self._run.path}: see it with rollout view")
 
 
-async def _run_and_save(
-    runner: GroupRunner, assignments: Iterable[Assignment], run: RunFolder, on_group: Callable[[Group], None]
-) -> None:
-    unsaved: list[Group] = []
-    numbers = itertools.count(max(map(part_number, run.parts()), default=-1) + 1)
+class _Saver:
+    """Writes finished groups from a thread, so that an agent that blocks the event loop cannot keep them unsaved."""
 
-    async def collect() -> None:
-        async with aclosing(runner.as_finished(assignments)) as finished:
-            async for _, group in finished:
-                unsaved.append(group)
-                on_group(group)
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._unsaved: list[Group] = []
+        self._numbers = itertools.count(max(map(part_number, run.parts()), default=-1) + 1)
+        self._writing = threading.Lock()
 
-    def save() -> None:
-        # Groups that finish meanwhile are appended behind these.
-        if groups := unsaved[:]:
-            del unsaved[: len(groups)]
-            run.write_part(next(numbers), "generate", 0, groups)
+    def add(self, group: Group) -> None:
+        self._unsaved.append(group)
 
-    collecting = asyncio.create_task(collect())
-    saving = None
-    try:
-        while not collecting.done():
-            await asyncio.wait([collecting], timeout=SAVE_SECONDS)
-            saving = asyncio.ensure_future(off_loop(save))
-            await asyncio.shield(saving)
-        collecting.result()
-    finally:
-        collecting.cancel()
-        await asyncio.gather(collecting, *filter(None, [saving]), return_exceptions=True)
-        save()
+    def save(self) -> None:
+        with self._writing:
+            # Groups that finish meanwhile are appended behind these.
+            if groups := self._unsaved[:]:
+                self._run.write_part(next(self._numbers), "generate", 0, groups)
+                del self._unsaved[: len(groups)]
+
+    async def during(self, work: Coroutine[Any, Any, None]) -> None:
+        """Saves regularly while `work` runs, and once it has ended in any way. A failed save ends it."""
+        has_ended = threading.Event()
+
+        def save_regularly() -> None:
+            while not has_ended.wait(SAVE_SECONDS):
+                self.save()
+
+        working, saving = asyncio.create_task(work), asyncio.create_task(in_daemon_thread(save_regularly))
+        saving.add_done_callback(lambda _: working.cancel())
+        try:
+            await working
+        finally:
+            has_ended.set()
+            try:
+                # Not in a thread: no episode is left to wait for the loop, and a signal cannot cut this short.
+                self.save()
+            finally:
+                await saving

@@ -260,11 +260,16 @@ def doctor(
 
 def main() -> None:
     from rollout.errors import RolloutError, printable
+    from rollout.runtime.signals import interrupt_once
+    from rollout_cli.stopping import exit_despite_threads
 
     # So that a scheduler's SIGTERM unwinds as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt_once)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="rollout")
     except RolloutError as error:
         sys.exit(printable(f"error: {error}"))
+    finally:
+        ending = sys.exception()
+        exit_despite_threads(ending.code if isinstance(ending, SystemExit) and isinstance(ending.code, int) else 1)

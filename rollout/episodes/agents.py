@@ -53,7 +53,9 @@ def tool_loop(
     for name, limit in (("max_turns", max_turns), ("max_tokens", max_tokens), ("max_seconds", max_seconds)):
         require(limit is None or limit > 0, f"{name} must be above 0, not {limit}")
 
-    async def run_turns(session: Session, task: Task, messages: list[Any], turns: list[Completion]) -> str:
+    async def run_turns(
+        session: Session, task: Task, messages: list[Any], turns: list[Completion], is_late: Callable[[], bool]
+    ) -> str:
         """Extends `messages` and `turns` until the episode is over, and returns its stop reason."""
         functions = tools(task) if callable(tools) else tools
         schemas = {schema["function"]["name"]: schema for schema in task_tools(task)}
@@ -83,6 +85,9 @@ def tool_loop(
                 if (name := call["function"]["name"]) in schemas:
                     raise RolloutError(f"the task lists the tool {name!r}, but tool_loop has no function of that name")
                 result = await session.run_tool(functions, call)
+                # The tool has caught its cancellation.
+                if is_late():
+                    return "max_seconds"
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
     async def agent(session: Session, task: Task) -> Score | None:
@@ -91,7 +96,7 @@ def tool_loop(
         turns: list[Completion] = []
         try:
             async with session.timeout(max_seconds) as timeout:
-                session.stop_reason = await run_turns(session, task, messages, turns)
+                session.stop_reason = await run_turns(session, task, messages, turns, timeout.expired)
         except ContextFullError:
             if not turns:
                 raise

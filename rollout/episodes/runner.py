@@ -1,15 +1,19 @@
-"""Runs agents on tasks. An episode's failure stays in that episode, and no episode outlives the call."""
+"""Runs agents on tasks. An episode's failure stays in that episode, and cancelling a call ends its episodes.
+
+Episodes start and end a few in each iteration of the event loop, however many are due.
+"""
 
 import asyncio
+import contextlib
+import contextvars
+import functools
 import itertools
 import secrets
-import traceback
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout.client.affinity import Affinity
 from rollout.client.client import Client
@@ -17,17 +21,29 @@ from rollout.client.core import ClientCore, core_of
 from rollout.episodes.endpoint.server import ChatEndpoint
 from rollout.episodes.recording import Recording
 from rollout.episodes.session import Agent, Session
-from rollout.errors import ContextFullError, InputError, RolloutError, require
-from rollout.records import Group, Row, Task, Trajectory
+from rollout.episodes.verdict import judge
+from rollout.errors import InputError, require
+from rollout.records import Group, Task, Trajectory
 from rollout.rewards.groups import GroupBarrier
-from rollout.rewards.values import Score, read_score
+from rollout.rewards.values import Score
+from rollout.runtime.pacing import CALLS_PER_ITERATION, Pacer
+from rollout.runtime.user_tasks import Outcome, UserTask, UserTasks
 from rollout.sampling import DEFAULT_SAMPLING, Sampling, derive_seed
 from rollout.tasks.order import Assignment
 
 MAX_EPISODES = 16384
 EPISODE_TIMEOUT = 7200.0
 
-_endpoints: weakref.WeakKeyDictionary[ClientCore, ChatEndpoint] = weakref.WeakKeyDictionary()
+
+class _Shared(NamedTuple):
+    """What all runners of a client share. Agents keep the endpoint's one URL until the client closes."""
+
+    endpoint: ChatEndpoint
+    agents: UserTasks
+    starts: Pacer
+
+
+_shared: weakref.WeakKeyDictionary[ClientCore, _Shared] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -48,73 +64,137 @@ class GroupRunner:
         require(self.episode_timeout > 0, f"episode_timeout must be above 0, not {self.episode_timeout}")
 
     async def in_order(self, assignments: Iterable[Assignment]) -> list[Group]:
-        async with aclosing(self.as_finished(assignments)) as finished:
-            groups = {position: group async for position, group in finished}
-        return [groups[position] for position in sorted(groups)]
+        groups: dict[int, Group] = {}
+        await self.run_each(assignments, groups.__setitem__)
+        return [groups[position] for position in range(len(groups))]
 
-    async def as_finished(self, assignments: Iterable[Assignment]) -> AsyncGenerator[tuple[int, Group]]:
-        """Yields each group with its assignment's position, and keeps a bounded number of them running."""
-        core_of(self.client)
-        waiting = enumerate(assignments)
+    async def run_each(self, assignments: Iterable[Assignment], on_group: Callable[[int, Group], object]) -> None:
+        """Keeps a bounded number of groups running, and gives each to `on_group` with its assignment's position.
+
+        If this is cancelled or `on_group` raises, that still gets every group whose agents had all returned.
+        """
+        shared, waiting = _shared_by(self.client), enumerate(assignments)
         capacity = max(1, MAX_EPISODES // self.group_size)
-        running: dict[asyncio.Task[Group], int] = {}
-        finished: asyncio.Queue[asyncio.Task[Group]] = asyncio.Queue()
+        running: dict[_RunningGroup, int] = {}
+        ended: deque[_RunningGroup] = deque()
+        changed = asyncio.Event()
+
+        def on_end(group: _RunningGroup) -> None:
+            ended.append(group)
+            changed.set()
+
+        async def hand_over(waits: bool) -> None:
+            changed.clear()
+            await (changed.wait() if waits and not ended else asyncio.sleep(0))
+            while ended:
+                position = running.pop(group := ended.popleft())
+                if result := group.result():
+                    on_group(position, result)
+
         try:
             while True:
-                for position, assignment in itertools.islice(waiting, capacity - len(running)):
-                    task = asyncio.create_task(self.run_group(assignment, Affinity()))
-                    task.add_done_callback(finished.put_nowait)
-                    running[task] = position
+                admitted = list(itertools.islice(waiting, min(capacity - len(running), CALLS_PER_ITERATION)))
+                for position, assignment in admitted:
+                    running[_RunningGroup(self, shared, assignment, Affinity(), on_end)] = position
                 if not running:
                     return
-                task = await finished.get()
-                yield running.pop(task), task.result()
+                await hand_over(waits=len(admitted) < CALLS_PER_ITERATION)
         finally:
-            for task in running:
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
+            # The newest first, or they would be sent in place of the oldest.
+            shared.agents.endings.call_each(_RunningGroup.cancel, reversed(list(running)))
+            while running:
+                # The first reason to stop is the one that is raised.
+                with contextlib.suppress(Exception):
+                    await hand_over(waits=True)
 
     async def run_group(self, assignment: Assignment, affinity: Affinity) -> Group:
-        group_id, barrier = secrets.token_hex(8), GroupBarrier(self.group_size, self.episode_timeout)
-        async with asyncio.TaskGroup() as running:
-            episodes = [
-                running.create_task(self._run_episode(assignment, group_id, sample, Affinity(affinity), barrier))
-                for sample in range(self.group_size)
-            ]
-        return [episode.result() for episode in episodes]
-
-    async def _run_episode(
-        self, assignment: Assignment, group_id: str, sample: int, affinity: Affinity, barrier: GroupBarrier
-    ) -> Trajectory:
-        epoch, task_id, task = assignment
+        ended = asyncio.Event()
+        group = _RunningGroup(self, _shared_by(self.client), assignment, affinity, lambda _: ended.set())
         try:
-            endpoint = _endpoint_of(core_of(self.client))
-        # The client was closed before this episode's turn came.
-        except RolloutError:
-            barrier.leave()
-            return Trajectory(group_id, sample, task_id, task, (), error=traceback.format_exc(), epoch=epoch)
-        recording, seed = Recording(), derive_seed(self.seed, epoch, task_id, sample)
-        session = Session(self.client, endpoint, recording, affinity, barrier, sample, self.sampling, seed)
-        reward, error = None, None
-        parts: dict[str, float] = {}
-        try:
-            # Agents append to a task's messages, which its other episodes must not see.
-            score = await self._run_agent(session, copy_containers(dict(task)))
-            if not (error := recording.failure):
-                reward, parts = total_reward(score, session.rows)
-        except (Exception, SystemExit, asyncio.CancelledError):
-            # A CancelledError that was not meant for this episode comes from a task that the agent awaited.
-            if (current := asyncio.current_task()) and current.cancelling():
-                raise
-            error = traceback.format_exc()
-            if recording.hidden_failure and recording.hidden_failure.splitlines()[-1] not in error:
-                error += f"\nBefore that:\n{recording.hidden_failure}"
+            await ended.wait()
         finally:
-            recording.has_ended = True
-            barrier.leave()
-            endpoint.revoke(recording)
+            group.cancel()
+            await ended.wait()
+        return group.result()
+
+
+class _RunningGroup:
+    """Starts a group's episodes, and calls `on_end` once none runs and none is left to start."""
+
+    def __init__(
+        self,
+        runner: GroupRunner,
+        shared: _Shared,
+        assignment: Assignment,
+        affinity: Affinity,
+        on_end: Callable[["_RunningGroup"], object],
+    ) -> None:
+        self.is_cancelled = False
+        self._runner = runner
+        self._shared = shared
+        self._assignment = assignment
+        self._affinity = affinity
+        self._on_end: Callable[[_RunningGroup], object] | None = on_end
+        self._id = secrets.token_hex(8)
+        self._context = contextvars.copy_context()
+        self._barrier = GroupBarrier(runner.group_size, runner.episode_timeout)
+        self._running: dict[int, UserTask] = {}
+        self._finished: dict[int, Trajectory] = {}
+        self._error: Exception | None = None
+        shared.starts.call_each(self._start, range(runner.group_size))
+
+    def result(self) -> Group:
+        """The episodes, or none if it was cancelled."""
+        if self._error:
+            raise self._error
+        return [] if self.is_cancelled else [self._finished[sample] for sample in range(self._runner.group_size)]
+
+    def cancel(self) -> None:
+        if self._on_end and not self.is_cancelled:
+            self.is_cancelled = True
+            self._barrier.close()
+            self._shared.agents.endings.call_each(UserTask.cancel, reversed(list(self._running.values())))
+            self._end_if_over()
+
+    def _start(self, sample: int) -> None:
+        if self.is_cancelled:
+            return
+        runner, (epoch, task_id, _) = self._runner, self._assignment
+        try:
+            recording, affinity = Recording(), Affinity(self._affinity)
+            seed = derive_seed(runner.seed, epoch, task_id, sample)
+            session = Session(
+                runner.client, self._shared.endpoint, recording, affinity, self._barrier, sample, runner.sampling, seed
+            )
+            agent, finish = self._run_agent(session), functools.partial(self._finish, sample, session, recording)
+            context, timeout = self._context.copy(), runner.episode_timeout
+            self._running[sample] = UserTask(self._shared.agents, agent, context, affinity, timeout, finish)
+        except Exception as error:
+            self._fail(error)
+
+    async def _run_agent(self, session: Session) -> Score | None:
+        # The client may have been closed before this episode's turn came.
+        core_of(self._runner.client)
+        # Agents append to a task's messages, which its other episodes must not see.
+        return await self._runner.agent(session, copy_containers(dict(self._assignment.task)))
+
+    def _finish(self, sample: int, session: Session, recording: Recording, outcome: Outcome) -> None:
+        del self._running[sample]
+        recording.has_ended = True
+        self._barrier.leave()
+        self._shared.endpoint.revoke(recording)
+        try:
+            if not self.is_cancelled:
+                self._finished[sample] = self._trajectory(sample, session, recording, outcome)
+        except Exception as error:
+            self._fail(error)
+        self._end_if_over()
+
+    def _trajectory(self, sample: int, session: Session, recording: Recording, outcome: Outcome) -> Trajectory:
+        epoch, task_id, task = self._assignment
+        reward, parts, error = judge(outcome, recording, self._runner.episode_timeout)
         return Trajectory(
-            group_id,
+            self._id,
             sample,
             task_id,
             task,
@@ -123,70 +203,31 @@ class GroupRunner:
             parts,
             error,
             epoch,
-            session.stop_reason,
+            "episode_timeout" if outcome.timed_out else session.stop_reason,
             session.messages,
             recording.tools,
             recording.seconds_by_phase(),
         )
 
-    async def _run_agent(self, session: Session, task: Task) -> Score | None:
-        try:
-            async with session.timeout(self.episode_timeout) as timeout:
-                return await self.agent(session, task)
-        except TimeoutError as error:
-            if not timeout.expired():
-                raise
-            session.stop_reason = "episode_timeout"
-            message = f"the episode ran past its episode_timeout of {self.episode_timeout:g} s"
-            raise RolloutError(message) from error.__cause__
-        except Exception as error:
-            # Another client's prompt may not have fitted, or the agent may have gone on to a fault of its own.
-            if not (session._recording.has_filled_context and _is_refused_prompt(error)):
-                raise
-            # Its turns' rewards are all that it earned. Without any, a reward would have to be made up.
-            if not turn_rewards(session.rows):
-                raise
-            return None
+    def _fail(self, error: Exception) -> None:
+        """Hands a fault of the runner's own to the caller, which would otherwise wait for ever."""
+        self._error = error
+        self.cancel()
+
+    def _end_if_over(self) -> None:
+        is_over = self.is_cancelled or len(self._finished) == self._runner.group_size
+        if is_over and not self._running and (on_end := self._on_end):
+            self._on_end = None
+            on_end(self)
 
 
-def _is_refused_prompt(error: BaseException | None) -> bool:
-    """Whether it is a full context's error, an SDK's form of the endpoint's reply, or raised `from` one of those."""
-    seen = []
-    while error is not None and error not in seen:
-        seen.append(error)
-        if isinstance(error, BaseExceptionGroup):
-            return all(map(_is_refused_prompt, error.exceptions))
-        # Not with getattr: aiohttp's errors have a deprecated property of that name.
-        code = vars(error).get("code")
-        if isinstance(error, ContextFullError) or code == ContextFullError.code:
-            return True
-        # An HTTP library that does not read the reply's error code still has its status.
-        holders = (error, getattr(error, "response", None))
-        statuses = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status")]
-        if HTTPStatus.BAD_REQUEST in statuses and code in (None, HTTPStatus.BAD_REQUEST):
-            return True
-        error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
-    return False
-
-
-def _endpoint_of(core: ClientCore) -> ChatEndpoint:
-    """The endpoint that all runners of a client share, so that agents keep one URL until the client closes."""
-    if core not in _endpoints:
-        _endpoints[core] = ChatEndpoint(core.options.agent_host, core.model.name)
-        core.on_close.push_async_callback(_endpoints[core].close)
-    return _endpoints[core]
-
-
-def turn_rewards(rows: Iterable[Row]) -> list[float]:
-    return [reward for row in rows for reward in row.turn_rewards if reward is not None]
-
-
-def total_reward(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict[str, float]]:
-    reward, parts = (None, {}) if score is None else read_score(score)
-    if not (of_turns := turn_rewards(rows)):
-        return reward, parts
-    parts = parts or ({} if reward is None else {"final": reward})
-    return read_score({**parts, "turns": parts.get("turns", 0) + sum(of_turns)})
+def _shared_by(client: Client) -> _Shared:
+    core = core_of(client)
+    if core not in _shared:
+        shared = _shared[core] = _Shared(ChatEndpoint(core.options.agent_host, core.model.name), UserTasks(), Pacer())
+        core.on_close.push_async_callback(shared.endpoint.close)
+        core.on_close.push_async_callback(shared.agents.close)
+    return _shared[core]
 
 
 def copy_containers(value: Any) -> Any:

@@ -5,9 +5,9 @@ ahead of the one that was last asked for. So a long episode delays its step, and
 """
 
 import asyncio
-import functools
 import itertools
 import logging
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -16,6 +16,7 @@ from rollout.client.affinity import Affinity
 from rollout.episodes.failure_budget import FailureBudget
 from rollout.errors import RolloutError, require
 from rollout.records import Group
+from rollout.runtime.pacing import CALLS_PER_ITERATION, Pacer
 from rollout.tasks.order import Assignment
 
 MAX_RERUNS = 3
@@ -55,9 +56,11 @@ class Dropped(NamedTuple):
 
 @dataclass(eq=False)
 class _Admitted:
-    running: asyncio.Task[Group]
     affinity: Affinity
     group: Group | None = None
+    # Those of the group's tokens, found when it finishes so that a delivery need not walk every episode.
+    versions: tuple[int, ...] = ()
+    is_settled: bool = False
     reruns: int = 0
 
 
@@ -94,13 +97,15 @@ class Scheduler:
         self._max_refills = max_refills
         self._max_groups = max_groups
         self._max_uncounted = (max_staleness + 1) * (MAX_TURNOVER * groups_per_step + max_refills)
-        # By the number that the source gave each task. A dict keeps the order of admission.
-        self._admitted: dict[int, _Admitted] = {}
+        # By the number that the source gave each task, in the order of admission.
+        self._admitted: OrderedDict[int, _Admitted] = OrderedDict()
+        self._running: dict[asyncio.Task[Group], int] = {}
+        self._to_rerun: deque[int] = deque()
         self._capacity = self._refills_left = 0
         self._newly_dropped: list[Dropped] = []
         self._changed = asyncio.Event()
         self._error: BaseException | None = None
-        self._closed = self._has_consumer = self._has_warned = False
+        self._closed = self._has_consumer = self._has_warned = self._is_admitting = False
 
     async def next_step(self) -> list[Group]:
         """Waits for the next step's groups. The list is empty after the last step."""
@@ -110,9 +115,7 @@ class Scheduler:
         self._refills_left = self._max_refills
         try:
             self._admit()
-            while (step := self._finished_step()) is None:
-                self._changed.clear()
-                await self._changed.wait()
+            step = await self._finished_step()
         except RolloutError:
             self.dropped = self._newly_dropped
             await self.close()
@@ -129,45 +132,67 @@ class Scheduler:
     async def close(self) -> None:
         self._closed = True
         self._changed.set()
-        running, self._admitted = [entry.running for entry in self._admitted.values()], {}
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+        self._admitted.clear()
+        # The newest first, or they would be sent in place of the oldest.
+        Pacer().call_each(asyncio.Task.cancel, reversed(list(self._running)))
+        while self._running:
+            self._changed.clear()
+            await self._changed.wait()
 
     def _admit(self) -> None:
-        capacity = min(self._capacity, self._max_groups - self._source.delivered)
-        while len(self._admitted) < capacity and not (self._closed or self._error):
-            if self._failures.uncounted >= self._max_uncounted or (number := self._source.issue()) is None:
-                return
-            self._failures.start(number)
-            affinity = Affinity()
-            delay = HEAD_START_SECONDS * (len(self._admitted) // self._groups_per_step)
-            self._admitted[number] = _Admitted(self._start(number, affinity, delay), affinity)
+        """Starts the groups that there is room for: some now, and the rest in later iterations of the loop."""
+        if not self._is_admitting and all(self._start_next() for _ in range(CALLS_PER_ITERATION)):
+            self._is_admitting = True
+            asyncio.get_running_loop().call_soon(self._admit_more)
 
-    def _start(self, number: int, affinity: Affinity, delay: float = 0) -> asyncio.Task[Group]:
-        async def run() -> Group:
-            await asyncio.sleep(delay)
-            return await self._run_group(self._source.assignment(number), affinity)
-
-        running = asyncio.create_task(run())
-        running.add_done_callback(functools.partial(self._on_finished, number))
-        return running
-
-    def _on_finished(self, number: int, running: asyncio.Task[Group]) -> None:
+    def _admit_more(self) -> None:
+        self._is_admitting = False
         self._changed.set()
-        if self._closed:
-            return
+        self._admit()
+
+    def _start_next(self) -> bool:
+        if self._closed or self._error:
+            return False
+        if self._to_rerun:
+            self._start(self._to_rerun.popleft(), 0)
+            return True
+        has_room = len(self._admitted) < min(self._capacity, self._max_groups - self._source.delivered)
+        if not has_room or self._failures.uncounted >= self._max_uncounted or (number := self._source.issue()) is None:
+            return False
+        self._failures.start(number)
+        delay = HEAD_START_SECONDS * (len(self._admitted) // self._groups_per_step)
+        self._admitted[number] = _Admitted(Affinity())
+        self._start(number, delay)
+        return True
+
+    def _start(self, number: int, delay: float) -> None:
+        running = asyncio.create_task(self._run(number, self._admitted[number].affinity, delay))
+        running.add_done_callback(self._on_finished)
+        self._running[running] = number
+
+    async def _run(self, number: int, affinity: Affinity, delay: float) -> Group:
+        await asyncio.sleep(delay)
+        return await self._run_group(self._source.assignment(number), affinity)
+
+    def _on_finished(self, running: asyncio.Task[Group]) -> None:
+        number = self._running.pop(running)
+        self._changed.set()
         try:
             group = running.result()
         except BaseException as error:
             self._error = RolloutError(f"a group was ended from outside the stream: {error!r}")
             return
+        if self._closed:
+            return
+        entry = self._admitted[number]
+        entry.is_settled = True
         if reason := self._reason_to_drop(group):
             del self._admitted[number]
             self._source.drop(number, reason)
             self._newly_dropped.append(Dropped(reason, group))
         else:
-            self._admitted[number].group = group
+            spans = (span for episode in group for row in episode.rows for span in row.version_spans)
+            entry.group, entry.versions = group, tuple({span.version for span in spans})
         self._error = self._error or self._failures.finish(number, group)
         self._admit()
 
@@ -180,26 +205,36 @@ class Scheduler:
             return "equal_rewards"
         return None
 
-    def _finished_step(self) -> dict[int, Group] | None:
-        if self._closed:
-            return {}
-        if self._error:
-            raise self._error
-        oldest = dict(itertools.islice(self._admitted.items(), self._groups_per_step))
-        if not oldest and not self._source.delivered and (error := self._failures.if_all_failed()):
-            raise error
-        step = {number: entry.group for number, entry in oldest.items() if entry.group}
-        if len(step) < len(oldest):
-            return None
-        too_old = [number for number, group in step.items() if not self._is_fresh(group)]
-        for number in too_old:
-            self._rerun(number)
-        return None if too_old else step
+    async def _finished_step(self) -> dict[int, Group]:
+        """Waits for the oldest groups. It lists them again only once all on its list have finished or been dropped."""
+        unsettled: list[_Admitted] = []
+        while not self._closed:
+            if self._error:
+                raise self._error
+            while unsettled and unsettled[-1].is_settled:
+                unsettled.pop()
+            if unsettled or (self._is_admitting and len(self._admitted) < self._groups_per_step):
+                self._changed.clear()
+                await self._changed.wait()
+                continue
+            oldest = dict(itertools.islice(self._admitted.items(), self._groups_per_step))
+            if not oldest and not self._source.delivered and (error := self._failures.if_all_failed()):
+                raise error
+            unsettled = [entry for entry in oldest.values() if not entry.is_settled] or self._rerun_stale(oldest)
+            if not unsettled:
+                return {number: entry.group for number, entry in oldest.items() if entry.group}
+        return {}
 
-    def _is_fresh(self, group: Group) -> bool:
+    def _rerun_stale(self, step: dict[int, _Admitted]) -> list[_Admitted]:
         now = self._current_version()
-        spans = (span for episode in group for row in episode.rows for span in row.version_spans)
-        return all(0 <= now - span.version <= self._max_staleness for span in spans)
+        mixes = {entry.versions for entry in step.values()}
+        too_old = {mix for mix in mixes if not all(0 <= now - version <= self._max_staleness for version in mix)}
+        stale = {number: entry for number, entry in step.items() if entry.versions in too_old}
+        for number in stale:
+            self._rerun(number)
+        if stale:
+            self._admit()
+        return list(stale.values())
 
     def _rerun(self, number: int) -> None:
         """Runs a stale group again, so that the bound also holds for a consumer whose versions outrun its steps."""
@@ -211,4 +246,5 @@ class Scheduler:
             self._has_warned = True
             log.warning("Groups became too old for max_staleness, and are run again: %s", advice)
         entry.reruns += 1
-        entry.group, entry.running = None, self._start(number, entry.affinity)
+        entry.group, entry.is_settled = None, False
+        self._to_rerun.append(number)

@@ -12,7 +12,8 @@ from rollout.errors import require
 from rollout.model import Model
 from rollout.records import Row, Task
 from rollout.rewards.values import Score
-from rollout.threads import off_loop
+from rollout.runtime.user_tasks import deadline_paused
+from rollout.threads import in_daemon_thread
 
 
 def with_teacher(agent: Agent, teacher: AnyClient) -> Agent:
@@ -21,14 +22,18 @@ def with_teacher(agent: Agent, teacher: AnyClient) -> Agent:
     `teacher` is a `Client` or a `BlockingClient`, of a model with the student's tokenizer.
     """
     require(isinstance(teacher, AnyClient), "teacher must be a Client or a BlockingClient")
-    compared = False
+    comparing = asyncio.Lock()
+    has_same_tokens: bool | None = None
 
     async def distilled(session: Session, task: Task) -> Score | None:
-        nonlocal compared
-        core = core_of(teacher)
-        if not compared:
-            await off_loop(_require_same_tokens, core_of(session._client).model, core.model)
-            compared = True
+        nonlocal has_same_tokens
+        student, model = core_of(session._client).model, core_of(teacher).model
+        # Once, not in each episode that starts meanwhile.
+        with deadline_paused():
+            async with comparing:
+                if has_same_tokens is None:
+                    has_same_tokens = await in_daemon_thread(lambda: _has_same_tokens(student, model))
+        require(has_same_tokens, f"{model.name} has another tokenizer than {student.name}, so it cannot score its ids")
         try:
             return await agent(session, task)
         finally:
@@ -53,8 +58,5 @@ async def _scored(row: Row, teacher: AnyClient) -> Row:
     return dataclasses.replace(row, teacher_logprobs=np.where(row.loss_mask, logprobs, np.float32("nan")))
 
 
-def _require_same_tokens(student: Model, teacher: Model) -> None:
-    require(
-        student.tokenizer.get_vocab().items() <= teacher.tokenizer.get_vocab().items(),
-        f"{teacher.name} has another tokenizer than {student.name}, so it cannot score its ids",
-    )
+def _has_same_tokens(student: Model, teacher: Model) -> bool:
+    return bool(student.tokenizer.get_vocab().items() <= teacher.tokenizer.get_vocab().items())

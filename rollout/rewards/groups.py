@@ -1,6 +1,7 @@
 """Rewards that see a whole group at once."""
 
 import asyncio
+import contextvars
 import functools
 import logging
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from rollout.errors import RewardError, require
 from rollout.records import Completion, Task
 from rollout.rewards.values import Reward
+from rollout.runtime.user_tasks import run_user_code
 from rollout.threads import call_reward
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class _Waiting(NamedTuple):
     task: Task
     completion: Completion
     result: asyncio.Future[Any]
+    context: contextvars.Context
 
 
 class GroupBarrier:
@@ -45,6 +48,7 @@ class GroupBarrier:
         self._running = size
         self._waiting: dict[int, _Waiting] = {}
         self._grading: set[asyncio.Task[None]] = set()
+        self._is_closed = False
 
     async def call(self, reward: Reward, task: Task, completion: Completion, sample: int) -> Any:
         """Runs a per-episode or per-group reward for one episode."""
@@ -52,7 +56,7 @@ class GroupBarrier:
             return await call_reward(reward, task, completion)
         require(sample not in self._waiting, "an episode can wait for only one group reward at a time")
         result = asyncio.get_running_loop().create_future()
-        self._waiting[sample] = _Waiting(reward.function, task, completion, result)
+        self._waiting[sample] = _Waiting(reward.function, task, completion, result, contextvars.copy_context())
         self._grade_if_complete()
         try:
             return await result
@@ -63,15 +67,20 @@ class GroupBarrier:
         self._running -= 1
         self._grade_if_complete()
         if not self._running:
-            for task in self._grading:
-                task.cancel()
+            self.close()
+
+    def close(self) -> None:
+        """Ends the grading that is under way, and starts no more."""
+        self._is_closed = True
+        for task in self._grading:
+            task.cancel()
 
     def _grade_if_complete(self) -> None:
-        if not self._waiting or len(self._waiting) < self._running:
+        if self._is_closed or not self._waiting or len(self._waiting) < self._running:
             return
         waiting, self._waiting = self._waiting, {}
         for entries in _by_reward([waiting[sample] for sample in sorted(waiting)]):
-            task = asyncio.create_task(self._grade(entries))
+            task = asyncio.create_task(self._grade(entries), context=entries[0].context)
             self._grading.add(task)
             task.add_done_callback(self._grading.discard)
 
@@ -80,14 +89,14 @@ class GroupBarrier:
         first, failure = entries[0], None
         try:
             # The episodes' deadlines are paused while they wait.
-            async with asyncio.timeout(self._timeout):
-                returned = await call_reward(first.function, first.task, [entry.completion for entry in entries])
+            grading = call_reward(first.function, first.task, [entry.completion for entry in entries])
+            returned = await run_user_code(grading, self._timeout)
             scores = [] if isinstance(returned, Mapping | str) or not hasattr(returned, "__iter__") else list(returned)
             if len(scores) != len(entries):
                 raise RewardError(f"a group reward must return a list of {len(entries)} scores, not {returned!r:.200}")
         except BaseException as error:
             failure = error
-        for index, (*_, result) in enumerate(entries):
+        for index, result in enumerate(entry.result for entry in entries):
             if result.done():
                 continue
             if failure:

@@ -3,6 +3,7 @@
 Pools from multiprocessing and its relatives either fork a process that has threads, or run the user's script again.
 """
 
+import fcntl
 import functools
 import os
 import queue
@@ -22,6 +23,8 @@ import cloudpickle
 from rollout.errors import InputError, RewardError, require
 from rollout.rewards import worker
 from rollout.rewards.groups import PerGroup
+from rollout.runtime.signals import children_ignoring_sigterm
+from rollout.runtime.user_tasks import deadline_paused
 from rollout.threads import in_reward_worker
 
 START_SECONDS = 300.0
@@ -41,7 +44,7 @@ def isolated(reward: Callable[..., Any], *, timeout: float = 10.0, workers: int 
 
 
 class Isolated:
-    """Calls a function in a worker process. The wait for a free worker does not count towards the timeout."""
+    """Calls a function in a worker process. The wait for a worker counts towards no timeout, nor does its start."""
 
     def __init__(
         self, function: Callable[..., Any], timeout: float, workers: int | None, imports: Sequence[str] = ()
@@ -63,10 +66,12 @@ class Isolated:
         # A grader that calls another isolated one starts no workers of its own.
         if in_reward_worker():
             return self._function(*arguments, **keywords)
-        process = self._idle.get()
+        with deadline_paused():
+            process = self._idle.get()
         try:
             if process is None or not process.is_alive():
-                process = _Worker(self._function, self._imports)
+                with deadline_paused():
+                    process = _Worker(self._function, self._imports)
             return process.call((arguments, keywords), self._timeout)
         finally:
             self._idle.put(process)
@@ -78,14 +83,16 @@ class _Worker:
         self._pipe, worker_end = Pipe()
         self._dump = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the worker
         descriptors = worker_end.fileno(), self._dump.fileno()
-        with worker_end:
+        self._lifeline, lifeline_end = Pipe()
+        with worker_end, lifeline_end, children_ignoring_sigterm():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", worker.__file__, *map(str, descriptors)],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
-                pass_fds=descriptors,
+                pass_fds=(*descriptors, lifeline_end.fileno()),
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )
+            _end_group_on_hangup(lifeline_end.fileno(), self._process.pid)
         self._kill = weakref.finalize(self, _kill, self._process)
         self._exchange((payload, imports), START_SECONDS, "starting its worker")
 
@@ -125,6 +132,15 @@ def _pickled(value: object, name: str) -> bytes:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise InputError(f"{name} cannot be sent to a process ({error}): open such things inside the reward") from None
+
+
+def _end_group_on_hangup(descriptor: int, group: int) -> None:
+    """Has the kernel send SIGIO, which is fatal on Linux, to a process group once the other end is closed.
+
+    That happens however this process dies, and needs nothing of a grader that is stuck.
+    """
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

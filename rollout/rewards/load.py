@@ -64,7 +64,7 @@ def load_function(name: str, role: str, parameters: tuple[str, ...] | None = Non
         module = import_file(Path(source), role) if source.endswith(".py") else import_module(source)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"{role} {name!r}: importing {source} raised {type(error).__name__}: {error}") from None
     function = getattr(module, function_name, None)
     if not callable(function):

@@ -1,39 +1,38 @@
-"""Defers Ctrl-C until work that cannot be left half done has finished."""
+"""Turns SIGTERM into an orderly stop, and defers a stop until work that cannot be left half done has finished."""
 
 import logging
 import signal
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from rollout.runtime.signals import handled_by, interrupt_once
 
 log = logging.getLogger(__name__)
 
 
+def stopping_on_sigterm() -> AbstractContextManager[None]:
+    """Makes SIGTERM unwind as Ctrl-C does, where it would otherwise end the process on the spot."""
+    is_fatal = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    return handled_by(interrupt_once, [signal.SIGTERM] if is_fatal else [])
+
+
 @contextmanager
 def uninterrupted(work: str) -> Iterator[None]:
-    """Defers the first SIGINT or SIGTERM until the block ends. A second one takes effect at once."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+    """Defers SIGINT and SIGTERM until the block ends. A Ctrl-C after either takes effect at once."""
     received: list[int] = []
-    earlier = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    # A handler that was not set from Python could not be put back.
-    earlier = {number: handler for number, handler in earlier.items() if handler not in (None, signal.SIG_IGN)}
+    deferring = ExitStack()
 
-    def restore() -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    def postpone(number: int) -> None:
+        if not received:
+            received.append(number)
+            log.warning("Stopping after %s. Press Ctrl-C again to stop now", work)
+        elif number == signal.SIGINT:
+            received.clear()
+            deferring.close()
+            signal.raise_signal(number)
 
-    def postpone(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-        log.warning("Stopping after %s. Press Ctrl-C again to stop now", work)
-
-    for number in earlier:
-        signal.signal(number, postpone)
-    try:
+    with deferring:
+        deferring.enter_context(handled_by(postpone))
         yield
-    finally:
-        restore()
     if received:
         signal.raise_signal(received[0])

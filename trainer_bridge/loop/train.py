@@ -13,9 +13,10 @@ from typing import Any
 from rollout.blocking import BlockingClient, BlockingStream, examine_blocking
 from rollout.client.core import core_of
 from rollout.client.weights.verify import HALF_PRECISION_TOLERANCE
-from rollout.episodes.runner import list_tasks, turn_rewards
+from rollout.episodes.runner import list_tasks
 from rollout.episodes.session import Agent, Session
 from rollout.episodes.summary import Summary
+from rollout.episodes.verdict import turn_rewards
 from rollout.errors import RewardError, RolloutError, require
 from rollout.records import Group, Task
 from rollout.rewards.values import Score
@@ -25,7 +26,7 @@ from trainer_bridge.batch import collate
 from trainer_bridge.loop.checkpoints import Progress, read_progress, save_checkpoint
 from trainer_bridge.loop.evaluation import Evaluation, has_evaluation, lacks_evaluation
 from trainer_bridge.loop.gap import logprob_gap, staleness
-from trainer_bridge.loop.interrupts import uninterrupted
+from trainer_bridge.loop.interrupts import stopping_on_sigterm, uninterrupted
 from trainer_bridge.loop.run_folder import open_run_folder
 from trainer_bridge.loop.schedule import Schedule, check_training_sampling, is_due, stream_options
 from trainer_bridge.loop.weight_sync import WeightSync
@@ -62,6 +63,7 @@ def train(
     require(tasks, "there are no tasks")
     model = core_of(client).model
     with ExitStack() as stack:
+        stack.enter_context(stopping_on_sigterm())
         if not isinstance(out, RunFolder):
             out = open_run_folder(out, client, trainer, agent, tasks, schedule, sampling, evaluation)
             stack.enter_context(out)

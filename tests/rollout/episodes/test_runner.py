@@ -157,7 +157,7 @@ async def test_no_episode_outlives_a_cancelled_call(fake, client):
     await until(lambda: fake.open_requests == 10)
     call.cancel()
     await asyncio.wait([call])
-    assert not [task for task in asyncio.all_tasks() if "GroupRunner" in task.get_coro().__qualname__]
+    assert not [task for task in asyncio.all_tasks() if "_run_agent" in task.get_coro().__qualname__]
     await until(lambda: fake.open_requests == 0)
 
 

@@ -1,5 +1,7 @@
 """The scheduler needs no client, agent or list of tasks. test_stream.py has its behaviour on a client."""
 
+import asyncio
+import collections
 import math
 
 from rollout.episodes.failure_budget import FailureBudget
@@ -34,3 +36,24 @@ async def test_it_runs_any_source_with_any_runner():
     scheduler = Scheduler(source, run_group, lambda: 0, FailureBudget(0.5, None), **settings)
     steps = [[group[0].task["id"] for group in await scheduler.next_step()] for _ in range(2)]
     assert (steps, source.delivered, source.dropped) == ([[1, 3], [4, 5]], 4, [(2, "failed")])
+
+
+async def test_a_step_is_listed_a_few_times_however_many_groups_finish_one_by_one():
+    count, listings = 500, []
+    gates = [asyncio.Event() for _ in range(count + 2)]
+    gates[1].set()
+
+    async def run_group(assignment, affinity):
+        await gates[assignment.task_id].wait()
+        gates[assignment.task_id + 1].set()
+        return [episode(row([5], [6]))]
+
+    class Watched(collections.OrderedDict):
+        def items(self):
+            listings.append(len(self))
+            return super().items()
+
+    settings = {"groups_per_step": count, "max_staleness": 0, "max_refills": 0, "max_groups": math.inf}
+    scheduler = Scheduler(Endless(), run_group, lambda: 0, FailureBudget(0.5, None), **settings)
+    scheduler._admitted = Watched()
+    assert len(await scheduler.next_step()) == count and listings == [count, count]

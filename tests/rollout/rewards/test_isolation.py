@@ -66,13 +66,19 @@ def test_an_adapted_grader_from_a_file_gets_a_main_thread(tmp_path):
 
 def test_a_function_typed_into_an_interpreter_works_and_no_worker_outlives_it():
     script = (
-        "import os, time; from rollout import rewards\n"
+        "import os, subprocess; from rollout import rewards\n"
         "offset = 1\n"
         "def grade(task, _):\n"
-        "    print(os.getpid() + offset, flush=True); time.sleep(1000)\n"
-        "rewards.isolated(grade, timeout=2)({}, None)\n"
+        "    child = subprocess.Popen(['sleep', '1000']); print(os.getpid() + offset, flush=True); child.wait()\n"
+        "rewards.isolated(grade, timeout=1000)({}, None)\n"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as notebook:
         worker = psutil.Process(int(notebook.stdout.readline()) - 1)
+        (child,) = worker.children()
         notebook.kill()
-    wait_for(lambda: not is_alive(worker), 30)
+    wait_for(lambda: not is_alive(worker) and not is_alive(child), 30)
+
+
+def test_a_worker_outlasts_the_sigterm_that_its_whole_job_gets():
+    grade = rewards.isolated(lambda task, completion: os.kill(os.getpid(), signal.SIGTERM) or 1, timeout=60)
+    assert grade({}, None) == 1

@@ -58,9 +58,19 @@ def test_a_run_that_crashed_ends_where_an_unbroken_one_does(run, tmp_path):
     pandas.testing.assert_frame_equal(*frames)
 
 
-def test_ctrl_c_waits_for_the_training_step_and_saves_it(run, tmp_path):
+def ctrl_c(trainer):
+    before_calls("step", [3], lambda: os.kill(os.getpid(), signal.SIGINT))(trainer)
+
+
+def repeated_sigterm(trainer):
+    before_calls("step", [3], lambda: [signal.raise_signal(signal.SIGTERM) for _ in range(2)])(trainer)
+    before_calls("save_checkpoint", [2], lambda: signal.raise_signal(signal.SIGTERM))(trainer)
+
+
+@pytest.mark.parametrize("stop", [ctrl_c, repeated_sigterm])
+def test_a_stop_waits_for_the_training_step_and_saves_it(run, tmp_path, stop):
     with pytest.raises(KeyboardInterrupt):
-        run(tmp_path, change=before_calls("step", [3], lambda: os.kill(os.getpid(), signal.SIGINT)))
+        run(tmp_path, change=stop)
     assert checkpoints(tmp_path) == [2, 3]
     assert [metrics["step"] for metrics in run(tmp_path, steps=4)] == [0, 1, 2, 3, 4]
 

@@ -1,0 +1,79 @@
+"""Decides an episode's reward or failure, from how its agent ended."""
+
+import traceback
+from collections.abc import Iterable
+from http import HTTPStatus
+from typing import NamedTuple
+
+from rollout.episodes.recording import Recording
+from rollout.errors import ContextFullError, RolloutError
+from rollout.records import Row
+from rollout.rewards.values import Score, read_score
+from rollout.runtime.user_tasks import Outcome
+
+
+class Verdict(NamedTuple):
+    reward: float | None
+    parts: dict[str, float]
+    error: str | None
+
+
+def judge(outcome: Outcome, recording: Recording, timeout: float) -> Verdict:
+    error = outcome.error
+    if outcome.timed_out:
+        error = RolloutError(f"the episode ran past its episode_timeout of {timeout:g} s")
+        error.__cause__ = outcome.error
+    elif error is None or _only_filled_context(error, recording):
+        if recording.failure:
+            return Verdict(None, {}, recording.failure)
+        try:
+            return Verdict(*total_reward(outcome.value, recording.rows), None)
+        except (Exception, SystemExit) as bad_score:
+            return _failed(bad_score, recording)
+    return _failed(error, recording)
+
+
+def _failed(error: BaseException, recording: Recording) -> Verdict:
+    text = "".join(traceback.format_exception(error))
+    if recording.hidden_failure and recording.hidden_failure.splitlines()[-1] not in text:
+        text += f"\nBefore that:\n{recording.hidden_failure}"
+    return Verdict(None, {}, text)
+
+
+def _only_filled_context(error: BaseException, recording: Recording) -> bool:
+    """Whether the episode keeps its turns' rewards. Without any, a reward would have to be made up."""
+    # Another client's prompt may not have fitted, or the agent may have gone on to a fault of its own.
+    is_full = recording.has_filled_context and isinstance(error, Exception) and _is_refused_prompt(error)
+    return is_full and bool(turn_rewards(recording.rows))
+
+
+def _is_refused_prompt(error: BaseException | None) -> bool:
+    """Whether it is a full context's error, an SDK's form of the endpoint's reply, or raised `from` one of those."""
+    seen = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(_is_refused_prompt, error.exceptions))
+        # Not with getattr: aiohttp's errors have a deprecated property of that name.
+        code = vars(error).get("code")
+        if isinstance(error, ContextFullError) or code == ContextFullError.code:
+            return True
+        # An HTTP library that does not read the reply's error code still has its status.
+        holders = (error, getattr(error, "response", None))
+        statuses = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status")]
+        if HTTPStatus.BAD_REQUEST in statuses and code in (None, HTTPStatus.BAD_REQUEST):
+            return True
+        error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
+    return False
+
+
+def turn_rewards(rows: Iterable[Row]) -> list[float]:
+    return [reward for row in rows for reward in row.turn_rewards if reward is not None]
+
+
+def total_reward(score: Score | None, rows: Iterable[Row]) -> tuple[float | None, dict[str, float]]:
+    reward, parts = (None, {}) if score is None else read_score(score)
+    if not (of_turns := turn_rewards(rows)):
+        return reward, parts
+    parts = parts or ({} if reward is None else {"final": reward})
+    return read_score({**parts, "turns": parts.get("turns", 0) + sum(of_turns)})
