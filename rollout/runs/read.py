@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollout.episodes.runner import EPISODE_TIMEOUT, copy_containers, total_reward
+from rollout.episodes.runner import EPISODE_TIMEOUT, copy_containers
+from rollout.episodes.verdict import total_reward
 from rollout.errors import require, suggest
 from rollout.records import Completion, Conversation, Group, ReplyParts, Row, Trajectory, VersionSpan
 from rollout.rewards.groups import GroupBarrier
 from rollout.rewards.values import Reward
 from rollout.runs.folder import SPLITS, part_number, part_split, saved_parts
+from rollout.runtime.user_tasks import run_user_code
 
 RESCORE_CONCURRENCY = 256
 
@@ -88,7 +90,7 @@ async def _rescored(episode: Trajectory, reward: Reward, barrier: GroupBarrier, 
     try:
         if episode.error or not episode.rows:
             return episode
-        score = await barrier.call(reward, copy_containers(episode.task), _last_turn(episode), sample)
+        score = await run_user_code(barrier.call(reward, copy_containers(episode.task), _last_turn(episode), sample))
         total, parts = total_reward(score, episode.rows)
         return replace(episode, reward=total, reward_parts=parts)
     except Exception:
