@@ -83,7 +83,7 @@ class Session:
 
     async def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Samples a completion and records it. A prompt that starts with all of a row's ids extends that row."""
-        sampling = self._next_sampling(sampling)
+        sampling = await self._next_sampling(sampling)
         prompt_ids = await self._client.encode(prompt)
         completion = await self._sample_from(prompt_ids, sampling)
         self._recording.add_turn(prompt_ids, completion, sampling.temperature)
@@ -98,6 +98,7 @@ class Session:
 
         A model without a chat template continues a text prompt.
         """
+        await self._require_running()
         prompt, tools, codec = find_prompt(task, prompt_field), task_tools(task), core_of(self._client).codec
         messages = prompt_messages(prompt, system)
         if tools or not await off_loop(codec.is_document, prompt):
@@ -137,7 +138,7 @@ class Session:
         Without `parse_tool_calls`, the model sees the tools, and any call stays in the content. Without
         `continue_final_message`, the model starts a new turn also after an assistant message.
         """
-        sampling, number = self._next_sampling(sampling), self._requests
+        sampling, number = await self._next_sampling(sampling), self._requests
         codec, recording = core_of(self._client).codec, self._recording
         given, earlier = read_messages(messages), list(recording.exchanges)
         rows = [row.token_ids for row in recording.rows]
@@ -189,8 +190,14 @@ class Session:
         total, parts = read_score(score)
         return parts or total
 
-    def _next_sampling(self, sampling: Sampling | None) -> Sampling:
-        self._recording.require_running()
+    async def _require_running(self) -> None:
+        if self._recording.has_ended:
+            # A task that was left behind and retries for ever would otherwise never let go of the event loop.
+            await asyncio.sleep(0.5)
+            self._recording.require_running()
+
+    async def _next_sampling(self, sampling: Sampling | None) -> Sampling:
+        await self._require_running()
         sampling = sampling or self.sampling
         require(isinstance(sampling, Sampling), f"sampling must be a Sampling, not {sampling!r:.60}")
         # A seed in `sampling` is mixed in, not used as it is: that would make a group's samples identical.
