@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from rollout.client.weights.transport import WeightTransport
 from rollout.errors import EngineError, require, warn_once
 from rollout.fleet import Fleet
 from rollout.model import is_adapter, read_model_config
-from rollout.threads import off_loop
+from rollout.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +46,11 @@ class FolderTransport(WeightTransport):
             )
 
     async def open(self) -> None:
-        self._path_for = await off_loop(lambda: self._staging.enter_context(self._fleet.stage_weights(self._folder)))
+        stage = self._fleet.stage_weights
+        self._path_for = await in_daemon_thread(lambda: self._staging.enter_context(stage(self._folder)))
 
     async def prepare(self, replicas: Sequence[Replica]) -> Mapping[Replica, EngineError]:
-        fetches = (off_loop(self._path_for, replica.index) for replica in replicas)
+        fetches = (in_daemon_thread(functools.partial(self._path_for, replica.index)) for replica in replicas)
         failures = {}
         for replica, path in zip(replicas, await asyncio.gather(*fetches, return_exceptions=True), strict=True):
             if isinstance(path, EngineError):
@@ -64,7 +66,7 @@ class FolderTransport(WeightTransport):
         await load(self._paths[replica], version)
 
     async def close(self) -> None:
-        await off_loop(self._staging.close)
+        await in_daemon_thread(self._staging.close)
 
 
 def _tensor_names(model: str) -> set[str]:
