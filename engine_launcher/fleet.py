@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from engine_launcher.cluster.connection import ray_cluster
 from engine_launcher.kinds import KINDS
-from engine_launcher.processes.janitor import scratch_folder
+from engine_launcher.processes.scratch import scratch_folder
 from engine_launcher.resolve import check_environment, resolve
 from engine_launcher.spec import EngineSpec
 from engine_launcher.weights.untie import tied_names

@@ -11,7 +11,7 @@ import ray
 
 from engine_launcher.kinds import command_for
 from engine_launcher.kinds.base import ReplicaConfig
-from engine_launcher.processes.janitor import scratch_folder
+from engine_launcher.processes.scratch import scratch_folder
 from engine_launcher.processes.server import ServerProcess, start_server
 from rollout.errors import LaunchError
 from rollout.fleet import gpu_lock
@@ -33,8 +33,9 @@ class EngineActor:
 
     def start(self, replica: ReplicaConfig, log: Path | None, port: int | None) -> int:
         """Starts the engine and returns its port once it is ready. Without a `log`, `read_log` returns its output."""
+        scratch = self._cleanup.enter_context(scratch_folder())
         if log is None:
-            log = self._scratch_log = self._cleanup.enter_context(scratch_folder()) / f"engine-{replica.number}.log"
+            log = self._scratch_log = scratch / f"engine-{replica.number}.log"
         spec = msgspec.structs.replace(replica.spec, python=replica.spec.python or sys.executable)
         inherited = replica.environment or os.environ
         _, _, devices = self.location()
@@ -44,7 +45,7 @@ class EngineActor:
             # Engines call tools of their own environment, such as ninja.
             "PATH": os.pathsep.join([str(Path(spec.python or "").parent), inherited.get("PATH", "")]),
         }
-        command = partial(command_for, replica._replace(spec=spec, environment=environment))
+        command = partial(command_for, replica._replace(spec=spec, environment=environment, scratch=str(scratch)))
         try:
             with gpu_lock(ray.get_runtime_context(), devices):
                 self._server = start_server(command, environment, log, spec.start_timeout, port, replica.host)

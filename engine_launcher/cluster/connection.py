@@ -5,15 +5,13 @@ import os
 import secrets
 import signal
 import site
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import psutil
-
-from engine_launcher.processes.janitor import cleaned_up
+from engine_launcher.processes.scratch import ending_with, scratch_folder
+from rollout.runtime.signals import children_ignoring_sigterm
 
 _open_blocks = 0
 _shutdown = ExitStack()
@@ -72,7 +70,8 @@ def _local_cluster(cpus: int | None, gpus: int | None) -> Iterator[None]:
     from ray._raylet import AuthenticationTokenLoader
 
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-ray-")))
+        # Before Ray starts, so that its janitor also ends a Ray that is half started.
+        home = stack.enter_context(scratch_folder(label="ray-"))
         # Without this file in its home, Ray asks cloud metadata addresses, even with usage statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
         (home / "token").write_text(secrets.token_hex(32))
@@ -87,11 +86,12 @@ def _local_cluster(cpus: int | None, gpus: int | None) -> Iterator[None]:
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False
         stack.enter_context(_environment(settings))
-        cleanup = stack.enter_context(ExitStack())
         stack.callback(ray.shutdown)
         # Only Ray's own processes get the temporary home. Actors keep the user's, with its model cache.
         worker_environment = {"env_vars": {"HOME": str(Path.home())}}
-        with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+        ray_environment = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), **ending_with(home)}
+        # When a whole job is stopped, the trainer must live on until it has saved its checkpoint.
+        with _environment(ray_environment), children_ignoring_sigterm():
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -100,9 +100,10 @@ def _local_cluster(cpus: int | None, gpus: int | None) -> Iterator[None]:
                 runtime_env=worker_environment,
                 logging_level=logging.WARNING,
             )
-        (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
-        agents = [child.pid for child in psutil.Process(raylet.process.pid).children()]
-        cleanup.enter_context(cleaned_up(home, agents))
+        # Shutting down would send each a SIGTERM, and wait a second in vain.
+        for started in ray._private.worker._global_node.all_processes.values():
+            for info in started:
+                info.process.terminate = info.process.kill
         yield
 
 

@@ -29,6 +29,8 @@ class ReplicaConfig(NamedTuple):
     host: str = HOST
     # The model's config.json, since some families need flags of their own.
     model_config: Mapping[str, Any] = {}
+    # A folder that goes with the engine.
+    scratch: str | None = None
 
     @property
     def seed(self) -> str:

@@ -30,7 +30,7 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         *("--log-level-http", "warning"),
     ]
     # Through a file, because a rendezvous port would listen on every interface.
-    rendezvous = Path(tempfile.gettempdir(), f"rollout-sglang-{secrets.token_hex(8)}")
+    rendezvous = Path(replica.scratch or tempfile.gettempdir(), f"rollout-sglang-{secrets.token_hex(8)}")
     keys = {"--api-key": replica.api_key, "--admin-api-key": replica.admin_key}
     environment = {
         "ROLLOUT_KEY_FLAGS": "\n".join(f"{flag}={key}" for flag, key in keys.items() if key),

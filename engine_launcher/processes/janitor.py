@@ -1,57 +1,43 @@
 """Kills processes and deletes a folder when their owner ends, even if that is killed.
 
-`python janitor.py FOLDER PID...` waits until standard input closes, and then cleans up. A dead driver's local Ray
-agents would otherwise keep running for a minute.
+`python janitor.py FOLDER` waits until standard input closes. Then it kills the processes that have FOLDER in their
+environment as `MARK`, and deletes it. A dead driver's local Ray agents would otherwise keep running for a minute.
 """
 
 import contextlib
 import os
 import shutil
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import time
 
 import psutil
 
-
-@contextlib.contextmanager
-def cleaned_up(folder: Path, pids: Iterable[int] = ()) -> Iterator[None]:
-    """Kills `pids` and deletes `folder` when the block ends, or when this process dies."""
-    command = [sys.executable, "-P", __file__, str(folder), *map(str, pids)]
-    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-    # It forks, and only its child stays.
-    janitor.wait()
-    try:
-        yield
-    finally:
-        # Not only the pipe's end: a process forked from this one holds that open.
-        janitor.communicate(b"\n")
+MARK = "ROLLOUT_ENDS_WITH"
+KILL_SECONDS = 10.0
 
 
-@contextlib.contextmanager
-def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix="rollout-", dir=parent))
-    with cleaned_up(folder):
-        yield folder
+def kill_marked(folder: str) -> bool:
+    """Returns whether there were any."""
+    found = False
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if (process := psutil.Process(pid)).environ().get(MARK) == folder:
+                process.kill()
+                found = True
+    return found
 
 
-def main(folder: str, pids: list[str]) -> None:
-    processes = []
-    for pid in pids:
-        # psutil remembers when a process started, so a reused id is safe.
-        with contextlib.suppress(psutil.Error):
-            processes.append(psutil.Process(int(pid)))
+def main(folder: str) -> None:
     # Ray kills an exiting actor's direct children.
     if os.fork():
         return
     sys.stdin.readline()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    deadline = time.monotonic() + KILL_SECONDS
+    # Again, since one may have been starting another.
+    while kill_marked(folder) and time.monotonic() < deadline:
+        time.sleep(0.05)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    main(sys.argv[1])

@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from engine_launcher.cluster.placement import this_node
-from engine_launcher.processes.janitor import scratch_folder
+from engine_launcher.processes.scratch import scratch_folder
 from rollout.errors import EngineError
 
 CHUNK_BYTES = 32 * 2**20
