@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ import torch
 from rollout.errors import LaunchError, RolloutError, require
 from rollout.fleet import collective_interfaces, gpu_lock
 from rollout.model import read_model_config
+from rollout.runtime.scratch import locked_folder
 from rollout.transformers_models import require_trust
 from trainer_bridge.algorithms.objective import Advantage, PolicyLoss
 from trainer_bridge.batch import Batch
@@ -113,7 +113,7 @@ class RayTrainer:
         spec = _resolve(self._spec, total, bool(self._borrowed))
         gpus = 0 if self._borrowed else spec.gpus or 0
         with ExitStack() as stack:
-            rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollout-")), "store").as_uri()
+            rendezvous = (stack.enter_context(locked_folder()) / "store").as_uri()
             group = _reserve(spec, gpus, node_id, total)
             stack.callback(self._release, group)
             for rank in range(spec.workers):
