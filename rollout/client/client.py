@@ -4,7 +4,7 @@ import ipaddress
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 from rollout.chat.codec import ChatOptions
 from rollout.client.affinity import Affinity
@@ -119,10 +119,7 @@ class Client:
 
     async def encode(self, prompt: Prompt) -> TokenIds:
         """The ids that `generate` would send for `prompt`."""
-        codec = self._open_core().codec
-        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
-            return await off_loop(codec.encode, cast(Any, prompt))
-        return codec.model.checked_ids(cast(Any, prompt))
+        return await self._open_core().encode(prompt, None)
 
     async def generate(self, prompt: Prompt, sampling: Sampling = DEFAULT_SAMPLING) -> Completion:
         """Samples one completion of token ids, chat messages, or a string taken as it is.
@@ -130,8 +127,8 @@ class Client:
         If the context ends before `max_tokens`, so does the completion, with the finish reason "length".
         """
         core, affinity = self._open_core(), Affinity()
-        prompt_ids = (type(prompt) is list and core.model.as_id_list(prompt)) or await self.encode(prompt)
-        return await core.generate(prompt_ids, sampling, affinity)
+        id_list = core.model.as_id_list(prompt) if type(prompt) is list else None
+        return await core.generate(id_list or await core.encode(prompt, core.longest_prompt), sampling, affinity)
 
     async def score(self, token_ids: Sequence[int] | TokenIds, *, start: int = 1, top_k: int = 0) -> Scores:
         """The logprob of each of `token_ids[start:]`, given the tokens before it, always at temperature 1.

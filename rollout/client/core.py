@@ -3,9 +3,9 @@
 import asyncio
 import functools
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, cast, runtime_checkable
 
 from rollout.chat.codec import ChatCodec, ChatOptions
 from rollout.client.affinity import Affinity
@@ -25,7 +25,7 @@ from rollout.dialects.registry import open_dialect
 from rollout.errors import ContextFullError, InputError, RolloutError, UnreachableError, require
 from rollout.fleet import Endpoint, Fleet
 from rollout.limits import Limits
-from rollout.model import Model
+from rollout.model import Model, Prompt
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling
 from rollout.threads import off_loop
@@ -112,6 +112,17 @@ class ClientCore:
     @property
     def can_score(self) -> bool:
         return all(replica.can_score for replica in self.pool.replicas)
+
+    @property
+    def longest_prompt(self) -> int | None:
+        """The most tokens that leave room for a reply, or None if the engines do not tell their context."""
+        return self._longest_prompt if self._context_length else None
+
+    async def encode(self, prompt: Prompt, limit: int | None) -> TokenIds:
+        """Validated ids. Text that is far over `limit` tokens is refused before it is all tokenized."""
+        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            return await off_loop(self.codec.encode, cast(Any, prompt), limit)
+        return self.model.checked_ids(cast(Any, prompt))
 
     async def generate(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, affinity: Affinity) -> Completion:
         """Samples after ids that `Model` has validated."""
