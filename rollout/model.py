@@ -1,22 +1,25 @@
 """What the client knows about the model: its vocabulary size, and a tokenizer that loads on first use."""
 
+import functools
 import json
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from rollout.errors import InputError, require
+from rollout.errors import ContextFullError, InputError, require
 from rollout.records import TokenIds
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int] | TokenIds
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Cutting a text may split its last token, of up to 256 characters, into bytes.
+TOKENS_AT_A_CUT = 1024
 
 
 def is_jinja(text: str) -> bool:
@@ -86,6 +89,30 @@ class Model:
     def encode(self, text: str) -> TokenIds:
         """The ids of a text as it is, with no token added."""
         return self.checked_ids(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def refuse_overlong(self, text: str, limit: int | None, encode: Callable[[str], list[int]] | None = None) -> None:
+        """Raises if the start of a long text alone has over `limit` tokens, which spares tokenizing the rest.
+
+        Its characters cannot tell: a token may stand for hundreds, and a normalizer may remove any number.
+        """
+        if limit is None:
+            return
+        encode = encode or functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        too_many = limit + TOKENS_AT_A_CUT
+        length = 2 * too_many
+        while 2 * length < len(text):
+            count = len(encode(text[:length].rstrip() if self._strips_before_tokens else text[:length]))
+            if count > too_many:
+                raise ContextFullError(
+                    f"the prompt has over {limit} tokens, which leaves no room in the engines' context: "
+                    "shorten it, or give the engines a longer context"
+                )
+            length = int(length * min(4, 1.25 * too_many / max(count, 1)))
+
+    @functools.cached_property
+    def _strips_before_tokens(self) -> bool:
+        """Whether white space may count for nothing because of what follows it."""
+        return any(token.lstrip for token in self.tokenizer.added_tokens_decoder.values())
 
     def as_id_list(self, prompt: object) -> list[int] | None:
         """A copy of `prompt` if it is a list of valid ids. This is much quicker than a trip through an array."""

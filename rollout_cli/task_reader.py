@@ -48,8 +48,12 @@ class TaskReader:
         is_text = isinstance(prompt, str) and not (tools or variables)
         if is_text and len(str(prompt).encode(errors="replace")) + self._overhead <= self._limit:
             return
-        if (length := len(self._codec.encode_task(prompt, self.agent_config.system, tools, variables))) > self._limit:
-            advice = "" if self.skips_overlong else ": shorten it, raise the limit, or set overlong to skip"
+        advice = "" if self.skips_overlong else ": shorten it, raise the limit, or set overlong to skip"
+        try:
+            length = len(self._codec.encode_task(prompt, self.agent_config.system, tools, variables, self._limit))
+        except ContextFullError:
+            raise ContextFullError(f"the prompt is far over the limit of {self._limit} tokens{advice}") from None
+        if length > self._limit:
             raise ContextFullError(f"the prompt has {length} tokens, over the limit of {self._limit}{advice}")
 
     @functools.cached_property

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollout.chat.history import ChatPrompt, Exchange, build_prompt
+from rollout.chat.history import ChatPrompt, Exchange, PromptBuilder, Settings
 from rollout.chat.messages import Message, prompt_messages, read_messages
 from rollout.chat.proof import proven_reader
 from rollout.chat.replies import Parsed, PromptEnd, ReplyReader, ResponseTemplate, as_message
@@ -78,7 +78,10 @@ def read_response_template(given: ResponseTemplate | str | os.PathLike[str]) -> 
 
 
 class ChatCodec:
-    """Its methods may block, so async code calls them in a thread. The tokenizer loads on first use."""
+    """Its methods may block, so async code calls them in a thread. The tokenizer loads on first use.
+
+    With a `limit`, a prompt that has far more tokens raises `ContextFullError` before it is all tokenized.
+    """
 
     def __init__(self, model_name: str, options: ChatOptions) -> None:
         self.model = Model(model_name, options.chat_template, options.trust_remote_code)
@@ -94,17 +97,27 @@ class ChatCodec:
         """Whether a task's prompt is continued as it is: text, for a model without a chat template."""
         return isinstance(prompt, str) and not self.template.exists
 
-    def encode(self, prompt: str | Messages) -> TokenIds:
+    def encode(self, prompt: str | Messages, limit: int | None = None) -> TokenIds:
         """The ids of a string as it is, or of messages in the chat template."""
-        return self.model.encode(prompt) if isinstance(prompt, str) else self.prompt(read_messages(prompt)).token_ids
+        if not isinstance(prompt, str):
+            return self.prompt(read_messages(prompt), limit=limit).token_ids
+        self.model.refuse_overlong(prompt, limit)
+        return self.model.encode(prompt)
 
     def encode_task(
-        self, prompt: str | Messages, system: str | None = None, tools: Schemas = None, variables: object = None
+        self,
+        prompt: str | Messages,
+        system: str | None = None,
+        tools: Schemas = None,
+        variables: object = None,
+        limit: int | None = None,
     ) -> TokenIds:
         """The ids that `Session.answer` sends for a task's prompt."""
         if self.is_document(prompt) and not tools:
-            return self.model.checked_ids(self.model.tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt))
-        return self.prompt(read_messages(prompt_messages(prompt, system)), tools, variables).token_ids
+            text = f"{system}\n\n{prompt}" if system else str(prompt)
+            self.model.refuse_overlong(text, limit)
+            return self.model.checked_ids(self.model.tokenizer.encode(text))
+        return self.prompt(read_messages(prompt_messages(prompt, system)), tools, variables, limit=limit).token_ids
 
     def prompt(
         self,
@@ -114,12 +127,13 @@ class ChatCodec:
         may_continue: bool = True,
         earlier: Sequence[Exchange] = (),
         rows: Sequence[TokenIds] = (),
+        limit: int | None = None,
     ) -> ChatPrompt:
         """The prompt of a turn. It continues the ids of an `earlier` turn wherever the messages still have that."""
-        schemas = tool_schemas(tools)
-        prompt = build_prompt(self.template, messages, schemas, read_variables(variables), may_continue, earlier, rows)
-        if schemas:
-            self._require_tools_shown(schemas, prompt.text)
+        settings = Settings(tool_schemas(tools), read_variables(variables))
+        prompt = PromptBuilder(self.template, messages, settings, may_continue, earlier, limit).build(rows)
+        if settings.tools:
+            self._require_tools_shown(settings.tools, prompt.text, messages)
             self.call_reader()
         return prompt
 
@@ -139,7 +153,7 @@ class ChatCodec:
         self, completion: Completion, prompt: ChatPrompt, parse_calls: bool, stops: Sequence[str], turn: int
     ) -> tuple[Message, Completion, str | None]:
         """A turn's message, its completion with the parts known, and what is wrong with a malformed call."""
-        parsed = self._parse(completion, prompt.end, prompt.tools if parse_calls else None, stops)
+        parsed = self._parse(completion, prompt.end, prompt.settings.tools if parse_calls else None, stops)
         parts = ReplyParts(completion.text, parsed.answer, parsed.reasoning)
         # To a template that knows no reasoning, think tags are the content that a prompt asked for.
         if not (self.template.reasoning_place or self._response_template) and "think>" in completion.text:
@@ -185,10 +199,13 @@ class ChatCodec:
         except Exception as error:
             raise InputError(f"response_template is not valid: {error}") from None
 
-    def _require_tools_shown(self, tools: list[dict[str, Any]], prompt: str) -> None:
+    def _require_tools_shown(self, tools: list[dict[str, Any]], excerpt: str, messages: list[Message]) -> None:
+        def is_named(name: str) -> bool:
+            return name in excerpt or any(name in message["content"] for message in messages)
+
         template = self.template
         # DeepSeek's templates leave it to the system message to describe the tools.
-        if template.lists_tools or (template.call_form and all(tool["function"]["name"] in prompt for tool in tools)):
+        if template.lists_tools or (template.call_form and all(is_named(tool["function"]["name"]) for tool in tools)):
             return
         raise TemplateError(
             f"the chat template of {self.model.name} ignores tools, so the model would never see them: "

@@ -1,7 +1,10 @@
 """Normalises agents' messages to the form that chat templates read."""
 
+import itertools
 import json
 import math
+import operator
+from collections import deque
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
@@ -12,6 +15,8 @@ Message = dict[str, Any]
 # SDKs and frameworks add other keys to a message that they hand back, which must not make it another message.
 KEPT_KEYS = ("name", "tool_call_id")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# An agent may take turns in several conversations, such as its own and a sub-agent's.
+REMEMBERED_CONVERSATIONS = 4
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file", "document": "a file"}
 
 
@@ -41,13 +46,73 @@ def is_prefill(message: Message) -> bool:
 
 def read_messages(messages: Sequence[Any]) -> list[Message]:
     """Copies messages into the form that templates take: content is text, and a call's arguments are a mapping."""
-    require(isinstance(messages, list | tuple) and messages, "messages must be a list with at least one message")
+    _require_messages(messages)
     return [_read_message(message, index) for index, message in enumerate(messages)]
+
+
+class MessageReader:
+    """`read_messages` for the turns of one episode, which reads only what is new.
+
+    A message is the same object as in an earlier result only if it and all before it are unchanged.
+    """
+
+    __slots__ = ("_conversations",)
+
+    def __init__(self) -> None:
+        # Each as it was given, and as it was read.
+        self._conversations: deque[tuple[list[Any], list[Message]]] = deque(maxlen=REMEMBERED_CONVERSATIONS)
+
+    def read(self, messages: Sequence[Any]) -> list[Message]:
+        _require_messages(messages)
+        lengths = [_common_length(given, messages) for given, _ in self._conversations]
+        count = max(lengths, default=0)
+        given, read = self._conversations[lengths.index(count)] if count else ([], [])
+        if 0 < count == len(given):
+            del self._conversations[lengths.index(count)]
+        given, read = given[:count], read[:count]
+        for index, message in enumerate(messages[count:], count):
+            given.append(snapshot := _snapshot(message))
+            one = _read_message(snapshot or message, index)
+            # Most messages are read as they are, and then one copy serves as both.
+            read.append(snapshot if snapshot == one else one)
+        self._conversations.appendleft((given, read))
+        return read
 
 
 def same_message(first: Message, second: Message) -> bool:
     """Whether `second` is `first` as an agent hands it back: maybe trimmed, or with other ids for its calls."""
     return first == second or (first["role"] == "assistant" and _comparable(first) == _comparable(second))
+
+
+def _require_messages(messages: object) -> None:
+    require(isinstance(messages, list | tuple) and messages, "messages must be a list with at least one message")
+
+
+def _common_length(snapshots: list[Any], messages: Sequence[Any]) -> int:
+    differing = itertools.compress(itertools.count(), map(operator.ne, snapshots, messages))
+    try:
+        return next(differing, min(len(snapshots), len(messages)))
+    # numpy's arrays do not compare to a truth value.
+    except ValueError:
+        return 0
+
+
+def _snapshot(message: Any) -> Any:
+    """A copy that shares a message's texts. None unless it is plain JSON, as nothing else shows that it changed."""
+    try:
+        return _copy_json(message)
+    except (TypeError, RecursionError):
+        return None
+
+
+def _copy_json(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        return {key: _copy_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_copy_json, value))
+    raise TypeError
 
 
 def _comparable(message: Message) -> tuple[Any, ...]:

@@ -67,9 +67,10 @@ class SpecialTokens:
             return text
         return _MARK_IN_ASCII.sub(lambda at: at[1] + MARK if self.pattern.match(at[1] + at[2]) else at[0], text)
 
-    def encode(self, text: str) -> TokenIds:
-        """The ids of a text, in which escaped spellings are ordinary text."""
+    def encode(self, text: str, limit: int | None = None) -> TokenIds:
+        """The ids of a text, in which escaped spellings are ordinary text. One far over `limit` is refused."""
         if MARK not in text:
+            self._model.refuse_overlong(text, limit)
             return self._model.encode(text)
         if not self._has_warned:
             self._has_warned = True
@@ -80,6 +81,7 @@ class SpecialTokens:
                 "If you mean the tokens, set allow_special_tokens",
                 token[0] if token else "of this model",
             )
+        self._model.refuse_overlong(text, limit, self._encode_escaped)
         return self._model.checked_ids(self._encode_escaped(text))
 
     def decode(self, completion: Completion, context: Sequence[int], stops: Sequence[str]) -> tuple[str, str]:

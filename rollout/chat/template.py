@@ -8,10 +8,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from rollout.chat.excerpts import may_count, tags_in
 from rollout.chat.messages import Message, is_missing
 from rollout.chat.special_tokens import SpecialTokens
 from rollout.chat.tools import Schemas
-from rollout.errors import InputError, TemplateError, require
+from rollout.errors import InputError, TemplateError, require, warn_once
 from rollout.model import Model
 from rollout.reasoning import TAGS, THINK, Tags, open_thought, split_reasoning
 
@@ -73,6 +74,7 @@ class ChatTemplate:
         self._seen_variables: set[str] = set()
         self._variables = self._checked(variables)
         self._dropped_roles: dict[str, bool] = {}
+        self._has_failed_excerpt = False
 
     def render(
         self,
@@ -99,6 +101,31 @@ class ChatTemplate:
         shaped = [self._shaped(message, index) for index, message in enumerate(self._with_one_system(messages))]
         escaped = self._escape([shaped, tools, self._checked(variables or {})])
         return self.tokens.restore_marks(self._apply(escaped[0], escaped[1], escaped[2], ending))
+
+    def names(self, variable: str) -> bool:
+        return variable in self._source
+
+    def takes_excerpts(self, variables: Variables) -> bool:
+        """Whether an excerpt may stand for a long conversation. Not if the template has a number to count up to."""
+        has_number = any(type(value) in (int, float) for value in {**self._variables, **variables}.values())
+        return not (has_number or self._may_count or self._has_failed_excerpt)
+
+    def stop_excerpts(self) -> None:
+        self._has_failed_excerpt = True
+        warn_once(
+            log,
+            f"What the chat template of {self.model.name} writes for a turn depends on turns long before it. "
+            "Every prompt is now rendered whole, which is slower. Recent ones may have differed from the template's",
+        )
+
+    @functools.cached_property
+    def tags(self) -> list[str]:
+        return tags_in(self._source)
+
+    @functools.cached_property
+    def _may_count(self) -> bool:
+        source = self.model.tokenizer.chat_template
+        return any(map(may_count, source.values() if isinstance(source, Mapping) else [source]))
 
     def thought_left_open(self, prefill: Message) -> Tags | None:
         """The tags of the thought that a prefilled reply ends in, if it does."""
@@ -251,7 +278,7 @@ class ChatTemplate:
             require(
                 name not in self._reserved, f"chat_template_kwargs cannot set {name!r}, which is no template variable"
             )
-            if name not in self._source:
+            if not self.names(name):
                 log.warning("The chat template of %s never reads %r, so it has no effect", self.model.name, name)
             self._seen_variables.add(name)
         return variables

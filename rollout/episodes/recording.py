@@ -2,14 +2,19 @@
 
 import contextlib
 import dataclasses
+import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rollout.chat.history import Exchange
-from rollout.chat.messages import Message
-from rollout.errors import InputError, RolloutError
+from rollout.chat.messages import Message, MessageReader
+from rollout.errors import InputError, RolloutError, warn_once
 from rollout.records import Completion, Row, TokenIds
+
+RESTARTS_TO_WARN = 3
+
+log = logging.getLogger(__name__)
 
 
 class ChatTurn(NamedTuple):
@@ -39,6 +44,7 @@ class Recording:
     """`Session` and the endpoint write it, and the runner makes a `Trajectory` of it.
 
     Attributes:
+        reader: Reads the messages of its chat turns.
         exchanges: The chat turns that later prompts may extend.
         messages: The conversation of the latest turn.
         tools: The schemas that the model saw in that turn.
@@ -50,6 +56,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
+        self.reader = MessageReader()
         self.exchanges: list[Exchange] = []
         self.messages: list[Message] = []
         self.tools: Sequence[Mapping[str, Any]] = ()
@@ -58,6 +65,7 @@ class Recording:
         self.has_filled_context = False
         self.has_ended = False
         self._turns: list[_Turn] = []
+        self._restarts: dict[str, int] = {}
         self._started = time.monotonic()
         self._seconds = dict.fromkeys(("queue", "engine", "tools", "reward"), 0.0)
 
@@ -83,6 +91,17 @@ class Recording:
             rows.append(Row.from_turn(prompt_ids, completion, temperature, number))
         self._turns.append(_Turn(index, len(rows[index].turn_ends) - 1, (completion, *results)))
         return index
+
+    def count_restart(self, cause: str) -> None:
+        """Notes a turn that could not continue the one before it, and warns once that has multiplied the tokens."""
+        self._restarts[cause] = self._restarts.get(cause, 0) + 1
+        lengths = [len(row.token_ids) for row in self.rows]
+        if self._restarts[cause] >= RESTARTS_TO_WARN and sum(lengths) >= 2 * max(lengths):
+            warn_once(
+                log,
+                "An episode's turns start new rows, which each repeat its history and so multiply the tokens to "
+                f"tokenize, store and train on. That is because {cause}",
+            )
 
     def reward_turn(self, reward: float, result: object | None) -> None:
         """Adds `reward` to the turn that returned `result`, or with None to the latest."""

@@ -1,9 +1,10 @@
 """What an agent holds during one episode. Every token that the agent samples through it is recorded."""
 
 import asyncio
+import contextlib
 import math
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -84,7 +85,9 @@ class Session:
     async def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Samples a completion and records it. A prompt that starts with all of a row's ids extends that row."""
         sampling = self._next_sampling(sampling)
-        prompt_ids = await self._client.encode(prompt)
+        core = core_of(self._client)
+        with self._noting_full_context():
+            prompt_ids = await core.encode(prompt, core.longest_prompt)
         completion = await self._sample_from(prompt_ids, sampling)
         self._recording.add_turn(prompt_ids, completion, sampling.temperature)
         if isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping):
@@ -98,12 +101,14 @@ class Session:
 
         A model without a chat template continues a text prompt.
         """
-        prompt, tools, codec = find_prompt(task, prompt_field), task_tools(task), core_of(self._client).codec
+        prompt, tools, core = find_prompt(task, prompt_field), task_tools(task), core_of(self._client)
         messages = prompt_messages(prompt, system)
-        if tools or not await off_loop(codec.is_document, prompt):
+        if tools or not await off_loop(core.codec.is_document, prompt):
             turn = await self.chat_turn(messages, tools, chat_template_kwargs=task.get("chat_template_kwargs"))
             return turn.completion
-        completion = await self.generate(await off_loop(codec.encode_task, prompt, system))
+        with self._noting_full_context():
+            prompt_ids = await off_loop(core.codec.encode_task, prompt, system, None, None, core.longest_prompt)
+        completion = await self.generate(prompt_ids)
         await self._record_messages(messages, completion)
         return completion
 
@@ -138,19 +143,22 @@ class Session:
         `continue_final_message`, the model starts a new turn also after an assistant message.
         """
         sampling, number = self._next_sampling(sampling), self._requests
-        codec, recording = core_of(self._client).codec, self._recording
-        given, earlier = read_messages(messages), list(recording.exchanges)
-        rows = [row.token_ids for row in recording.rows]
-        prompt = await off_loop(codec.prompt, given, tools, chat_template_kwargs, continue_final_message, earlier, rows)
+        core, recording = core_of(self._client), self._recording
+        request = recording.reader.read(messages), tools, chat_template_kwargs, continue_final_message
+        history = list(recording.exchanges), [row.token_ids for row in recording.rows]
+        with self._noting_full_context():
+            prompt = await off_loop(core.codec.prompt, *request, *history, core.longest_prompt)
         sampled = await self._sample_from(prompt.token_ids, sampling)
         message, completion, fault = await off_loop(
-            codec.reply, sampled, prompt, parse_tool_calls, sampling.stop, number
+            core.codec.reply, sampled, prompt, parse_tool_calls, sampling.stop, number
         )
         turn = ChatTurn(message, completion, len(prompt.token_ids), fault)
         row = recording.add_turn(prompt.token_ids, completion, sampling.temperature, turn, message)
         exchange = Exchange.of(prompt, read_messages([message])[0], completion, row)
-        recording.messages, recording.tools = exchange.messages, prompt.tools or ()
+        recording.messages, recording.tools = exchange.messages, prompt.settings.tools or ()
         recording.exchanges.append(exchange)
+        if prompt.restart_cause:
+            recording.count_restart(prompt.restart_cause)
         return turn
 
     async def run_tool(self, tools: Sequence[Tool], call: Mapping[str, Any]) -> str:
@@ -201,11 +209,8 @@ class Session:
     async def _sample_from(self, prompt_ids: TokenIds, sampling: Sampling) -> Completion:
         recording, queued = self._recording, self._affinity.seconds_queued
         try:
-            with recording.timed("engine"):
+            with recording.timed("engine"), self._noting_full_context():
                 completion = await core_of(self._client).generate(prompt_ids, sampling, self._affinity)
-        except ContextFullError:
-            self.stop_reason, recording.has_filled_context = "context", True
-            raise
         except (EngineError, RefusedError):
             recording.hidden_failure = traceback.format_exc()
             raise
@@ -215,6 +220,14 @@ class Session:
         if self.stop_reason == "context":
             self.stop_reason = None
         return completion
+
+    @contextlib.contextmanager
+    def _noting_full_context(self) -> Iterator[None]:
+        try:
+            yield
+        except ContextFullError:
+            self.stop_reason, self._recording.has_filled_context = "context", True
+            raise
 
     async def _record_messages(self, prompt: Sequence[Any], completion: Completion) -> None:
         self._recording.messages = [*map(dict, prompt), await off_loop(whole_message, completion)]
