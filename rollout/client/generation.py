@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollout.chat.codec import ChatCodec, LazySplitter
-from rollout.detokenize import before_stop, cut_at_stop, decode_after, find_stop
+from rollout.detokenize import CONTEXT_TOKENS, before_stop, cut_at_stop, decode_after, find_stop
 from rollout.dialects import Request
 from rollout.dialects.reply import LabelSpan, Reply
 from rollout.errors import ReplyError
@@ -29,6 +29,10 @@ def version_of(label: str | int | None) -> int:
 def new_request_id() -> str:
     """A unique id. Its length is fixed, because an engine may match the ids to abort by prefix."""
     return f"{_PROCESS_TAG}{os.getpid():08x}{next(_request_numbers):012x}"
+
+
+def _as_list(token_ids: list[int] | TokenIds) -> list[int]:
+    return token_ids if isinstance(token_ids, list) else token_ids.tolist()
 
 
 class Generation:
@@ -61,12 +65,16 @@ class Generation:
             self.finish_reason == "length" and self._replies[-1].finish_reason == "length" and self.count < self._budget
         )
 
-    def next_request(self, max_tokens: int | None = None) -> Request:
+    def next_request(self, max_tokens: int | None = None, may_be_array: bool = False) -> Request:
         self.attempt_ended = False
         self._continued = self.count > 0
         if not self._continued:
             self._replies.clear()
-        token_ids = self._prompt() + self._sampled() if self._continued else self._prompt()
+        token_ids = self._prompt_ids
+        if self._continued:
+            token_ids = np.concatenate([token_ids, *(reply.token_ids for reply in self._replies)], dtype=np.int32)
+        if not may_be_array:
+            token_ids = _as_list(token_ids)
         # With its first seed again, a continuation would repeat the draws that it began with.
         seed = self._seed
         if seed is not None and (self._continued or not (type(seed) is int and 0 <= seed < 2**63)):
@@ -114,7 +122,7 @@ class Generation:
 
     def with_local_text(self, tokenizer: Any) -> Completion:
         assert self.finish_reason
-        prompt, token_ids = self._prompt(), self._sampled()
+        prompt, token_ids = _as_list(self._prompt_ids[-CONTEXT_TOKENS:]), self._sampled()
         stops = self._sampling.stop
         # No engine saw a stop string that spans a join, so generation ran on past it.
         if self._continued and (cut := cut_at_stop(tokenizer, prompt, token_ids, stops)):
@@ -128,9 +136,6 @@ class Generation:
     def without_text(self) -> Completion:
         assert self.finish_reason
         return self._completion(self.count, "", self.finish_reason)
-
-    def _prompt(self) -> list[int]:
-        return self._prompt_ids if isinstance(self._prompt_ids, list) else self._prompt_ids.tolist()
 
     def _sampled(self) -> list[int]:
         return [token_id for reply in self._replies for token_id in reply.token_ids.tolist()]

@@ -124,7 +124,7 @@ class Replica:
     async def attempt(self, generation: Generation, timeout: float, may_batch: bool = False) -> None:
         """Sends one request, and adds its tokens to `generation`. That is unfinished if the engine aborted it."""
         dialect = self.dialect
-        request = generation.next_request(None if dialect.flushes else self._split_tokens)
+        request = generation.next_request(None if dialect.flushes else self._split_tokens, dialect._takes_arrays)
         receive = functools.partial(self._receive, generation, self.version)
         if may_batch and dialect.batch_route:
             call = self._batcher.send(request, receive)

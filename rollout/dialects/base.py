@@ -1,16 +1,24 @@
 """What the client needs to know about a kind of engine."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from rollout.dialects.http import Link
 from rollout.dialects.reply import Reply
 from rollout.errors import RefusedError
-from rollout.records import Scores
+from rollout.records import Scores, TokenIds
 from rollout.sampling import Sampling
+
+# From this length on, looking ids up is quicker than printing them.
+LONG_PROMPT_TOKENS = 512
+# Seven digits and a comma fill one machine word.
+ID_DIGITS = 7
 
 
 class Preferences(NamedTuple):
@@ -25,13 +33,48 @@ class Preferences(NamedTuple):
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
-    """One attempt. `max_tokens` and `seed` override those of `sampling`, since it may continue another."""
+    """One attempt. `max_tokens` and `seed` override those of `sampling`, since it may continue another.
+
+    A dialect from another package always gets `token_ids` as a list.
+    """
 
     id: str
-    token_ids: list[int]
+    token_ids: list[int] | TokenIds
     sampling: Sampling
     max_tokens: int
     seed: int | None
+
+
+@functools.cache
+def _id_texts(bits: int) -> NDArray[np.uint64]:
+    """Each id below 2**bits as JSON, with spaces before it and a comma after it."""
+    ids, characters = np.arange(2**bits), np.full((2**bits, ID_DIGITS + 1), ord(","), np.uint8)
+    for place in range(ID_DIGITS):
+        is_shown = (ids >= 10**place) | (place == 0)
+        characters[:, ID_DIGITS - 1 - place] = np.where(is_shown, ord("0") + ids // 10**place % 10, ord(" "))
+    return characters.view(np.uint64).ravel()
+
+
+def _encode_ids(ids: TokenIds) -> object:
+    """Writes a long prompt without making a Python number of each id, which would be most of a turn's cost."""
+    if len(ids) < LONG_PROMPT_TOKENS or 2 ** (bits := int(ids.max()).bit_length()) > 10**ID_DIGITS:
+        return ids.tolist()
+    words = np.empty(1 + len(ids), np.uint64)
+    # The ids are valid, and "clip" spares a copy.
+    _id_texts(bits).take(ids, out=words[1:], mode="clip")
+    text = words.view(np.uint8)[ID_DIGITS:]
+    text[0], text[-1] = b"[]"
+    return msgspec.Raw(text.data)  # type: ignore[call-overload]
+
+
+def _encode_unknown(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return _encode_ids(value)
+    raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+
+
+# JSON for a request's body, whose ids may be an array.
+encode_body = msgspec.json.Encoder(enc_hook=_encode_unknown).encode
 
 
 class Dialect(ABC):
@@ -54,6 +97,8 @@ class Dialect(ABC):
     skips_text: bool = False
     # Unless this is set, the client checks every id and logprob that `parse` returns.
     _checks_replies: ClassVar[bool] = False
+    # Unless this is set, a request's ids are a list.
+    _takes_arrays: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import msgspec
 
 from rollout.dialects import openai
-from rollout.dialects.base import Dialect, Preferences, Request
+from rollout.dialects.base import Dialect, Preferences, Request, encode_body
 from rollout.dialects.http import Link
 from rollout.dialects.reply import (
     Int32,
@@ -21,7 +21,7 @@ from rollout.dialects.reply import (
 )
 from rollout.dialects.scores import build_scores
 from rollout.errors import EngineError, RefusedError, ReplyError, warn_once
-from rollout.records import Scores
+from rollout.records import Scores, TokenIds
 from rollout.threads import off_loop
 
 # What its longest prompt leaves of the tokens that one request may hold.
@@ -88,6 +88,7 @@ _SCORE_DECODER = msgspec.json.Decoder(_ScoredBody)
 class SglangDialect(Dialect):
     route = "/generate"
     _checks_replies = True
+    _takes_arrays = True
 
     def __init__(
         self, link: Link, preferences: Preferences, info: _ModelInfo, server: _ServerInfo, context_length: int | None
@@ -136,7 +137,7 @@ class SglangDialect(Dialect):
             "skip_special_tokens": True,
             "no_stop_trim": False,
         }
-        return msgspec.json.encode(_request_body(request.id, request.token_ids, parameters, start=-1, top_k=0))
+        return encode_body(_request_body(request.id, request.token_ids, parameters, start=-1, top_k=0))
 
     def parse(self, body: bytes, width: int) -> Reply:
         reply = decode_body(body, _DECODER)
@@ -196,7 +197,7 @@ def _seed_warning(server: _ServerInfo) -> str:
 
 
 def _request_body(
-    request_id: str, token_ids: list[int], parameters: dict[str, Any], start: int, top_k: int
+    request_id: str, token_ids: list[int] | TokenIds, parameters: dict[str, Any], start: int, top_k: int
 ) -> dict[str, Any]:
     return {
         "rid": request_id,

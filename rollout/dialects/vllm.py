@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from rollout.dialects import openai
-from rollout.dialects.base import Dialect, Preferences, Request
+from rollout.dialects.base import Dialect, Preferences, Request, encode_body
 from rollout.dialects.compact import parse_reply
 from rollout.dialects.http import Link
 from rollout.dialects.reply import Reply
@@ -80,6 +80,7 @@ class VllmDialect(Dialect):
     """The base of the vLLM dialects, with the control routes that they share."""
 
     _checks_replies = True
+    _takes_arrays = True
 
     def __init__(self, link: Link, preferences: Preferences, cards: list[openai.ModelCard], label: str | None) -> None:
         card = cards[0]
@@ -183,7 +184,7 @@ class GenerateDialect(VllmDialect):
         return dialect
 
     def encode(self, request: Request) -> bytes:
-        return msgspec.json.encode(self._body(request, self._preferences.engine_text and not self.skips_text))
+        return encode_body(self._body(request, self._preferences.engine_text and not self.skips_text))
 
     def parse(self, body: bytes, width: int) -> Reply:
         return parse_reply(body, width)
@@ -231,13 +232,18 @@ class CompactDialect(GenerateDialect):
         return dialect
 
     def encode(self, request: Request) -> bytes:
-        return msgspec.json.encode(self._compact_body(request))
+        return encode_body(self._compact_body(request))
 
     def encode_batch(self, requests: Sequence[Request]) -> bytes:
         keys: list[object] = []
         groups: list[dict[str, Any]] = []
         for request in requests:
-            key = request.max_tokens, _shared_settings(request.sampling), request.token_ids
+            ids = request.token_ids
+            key = (
+                request.max_tokens,
+                _shared_settings(request.sampling),
+                ids if isinstance(ids, list) else ids.tobytes(),
+            )
             try:
                 group = groups[keys.index(key)]
             except ValueError:
@@ -246,7 +252,7 @@ class CompactDialect(GenerateDialect):
                 keys.append(key)
                 groups.append(group)
             group["samples"].append({"request_id": request.id, "seed": request.seed})
-        return msgspec.json.encode({"groups": groups})
+        return encode_body({"groups": groups})
 
     def _compact_body(self, request: Request) -> dict[str, Any]:
         body = self._body(request, self._preferences.engine_text)

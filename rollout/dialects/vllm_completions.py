@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollout.dialects.base import Request
+from rollout.dialects.base import Request, encode_body
 from rollout.dialects.reply import (
     Int32,
     LabelSpan,
@@ -46,7 +46,7 @@ class CompletionsDialect(VllmDialect):
     route = "/v1/completions"
 
     def encode(self, request: Request) -> bytes:
-        return msgspec.json.encode(self._body(request) | {"return_token_ids": True, "return_weight_versions": True})
+        return encode_body(self._body(request) | {"return_token_ids": True, "return_weight_versions": True})
 
     def parse(self, body: bytes, width: int) -> Reply:
         (choice,) = decode_body(body, _DECODER).choices
