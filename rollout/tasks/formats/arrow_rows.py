@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from rollout.errors import InputError
 from rollout.tasks.formats import rows
+from rollout.tasks.formats.parquet_size import check_size
 from rollout.tasks.formats.rows import Rows
 from rollout.tasks.prompts import field_names
 
@@ -25,7 +26,7 @@ Conversion = Callable[[Any], Any] | None
 def read_parquet(path: Path) -> Rows:
     try:
         with path.open("rb") as data, pq.ParquetFile(data) as file:
-            _check_row_groups(file.metadata)
+            check_size(path, file.metadata)
             ranges = _named_ranges(file.schema_arrow, file.metadata.num_rows)
             for index, (place, row) in enumerate(batch_rows(file.iter_batches(BATCH_ROWS))):
                 for name, values in ranges.items():
@@ -48,15 +49,6 @@ def batch_rows(batches: Iterable[Any]) -> Rows:
         for values in zip(*columns, strict=True):
             done += 1
             yield f"row {done}", dict(zip(names, values, strict=True))
-
-
-def _check_row_groups(metadata: Any) -> None:
-    """Refuses oversized rows by the footer, before any is decompressed."""
-    done = 0
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        if group.total_byte_size > rows.MAX_ROW_SIZE * max(1, group.num_rows):
-            raise rows.too_large(f"rows {done + 1} to {done + group.num_rows}")
-        done += group.num_rows
 
 
 def _named_ranges(schema: Any, row_count: int) -> dict[str, range]:

@@ -9,6 +9,7 @@ from typing import TextIO
 from rollout.errors import InputError, require
 from rollout.tasks.formats import rows
 from rollout.tasks.formats.csv_header import SAMPLE_SIZE, Layout, find_layout
+from rollout.tasks.formats.csv_totals import Record, without_totals
 from rollout.tasks.formats.rows import Rows
 from rollout.tasks.formats.text import bounded_lines, open_text
 from rollout.tasks.prompts import field_names
@@ -29,11 +30,12 @@ def read_csv(path: Path, separators: str, known_names: Set[str]) -> Rows:
             return
         if layout.has_title:
             log.warning("%s: line %d is the header, so the text above it is left out", path, layout.header_line)
-        yield from _table(_records(text, layout), layout)
+        records = _records(text, layout)
+        yield from _table(next(records), without_totals(records, path), layout)
 
 
-def _table(records: Iterator[tuple[str, list[str]]], layout: Layout) -> Rows:
-    header_place, header = next(records)
+def _table(first: Record, records: Iterator[Record], layout: Layout) -> Rows:
+    header_place, header = first
     require("\0" not in "".join(header), f"{header_place}: the header is not text; save the file as CSV in UTF-8")
     named = [index for index, name in enumerate(header) if name.strip()]
     try:
@@ -59,7 +61,7 @@ def _table(records: Iterator[tuple[str, list[str]]], layout: Layout) -> Rows:
             yield place, {name: cells[index] for name, index in columns}
 
 
-def _records(text: TextIO, layout: Layout) -> Iterator[tuple[str, list[str]]]:
+def _records(text: TextIO, layout: Layout) -> Iterator[Record]:
     """The rows from the header on that are not blank, each with the line on which it starts."""
     start, size = layout.header_line, 0
 

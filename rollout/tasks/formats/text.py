@@ -8,12 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from rollout.errors import InputError, require
+from rollout.errors import InputError
 from rollout.tasks.formats import rows
-
-# Tasks shrink about 5 times, or 50 with a long shared prompt. One repeated character shrinks 1,000 times.
-MAX_EXPANSION = 200
-EXPANSION_CHECK_BYTES = 100_000_000
 
 
 def read_text(path: Path) -> str:
@@ -56,9 +52,10 @@ def _line_at(data: io.BufferedIOBase, offset: int) -> int:
 
 def _check_expansion(path: Path) -> None:
     """Refuses a gzip bomb, in a separate pass that keeps nothing: its rows would fill the memory."""
-    with path.open("rb") as packed, gzip.open(packed) as unpacked:
-        while unpacked.read(2**20):
-            require(
-                unpacked.tell() <= max(EXPANSION_CHECK_BYTES, MAX_EXPANSION * packed.tell()),
-                f"it expands over the limit of {MAX_EXPANSION} times its size; if that is right, unpack it first",
-            )
+    size, limit = 0, rows.size_limit(path.stat().st_size)
+    with gzip.open(path) as unpacked:
+        while block := unpacked.read(2**20):
+            values = len(block) - len(block.translate(None, b",;\t[{"))
+            size += rows.expanded_size(len(block), values, max(block.count(b"\n"), block.count(b"\r")))
+            if size > limit:
+                raise rows.expands_too_much("unpack it first")
