@@ -4,8 +4,10 @@ import difflib
 import functools
 import importlib.util
 import logging
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
+from numbers import Real
 
 CAUSE_LENGTH = 160
 _DETAILS = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|0x[0-9a-f]+|\d+(\.\d+)*)""")
@@ -78,6 +80,16 @@ class StorageError(RolloutError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_finite(settings: Mapping[str, object], unlimited: Container[str] = ()) -> None:
+    """Refuses NaN and infinity in any setting. The bounds that are named in `unlimited` may be infinite."""
+    for name, value in settings.items():
+        if isinstance(value, list | tuple):
+            for item in value:
+                require_finite({name: item})
+        elif isinstance(value, Real) and (value != value or value in (math.inf, -math.inf)):
+            require(name in unlimited and value == math.inf, f"{name} must be a finite number, not {value}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,7 +5,7 @@ from numbers import Integral
 
 import msgspec
 
-from rollout.errors import require
+from rollout.errors import require, require_finite
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,6 +37,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        # The others have a range below.
+        require_finite({"top_k": self.top_k, "seed": self.seed, "stop_token_ids": self.stop_token_ids})
         require(
             isinstance(self.max_tokens, Integral) and self.max_tokens >= 1,
             f"max_tokens must be a whole number of at least 1, not {self.max_tokens!r}",

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollout.errors import require, suggest
+from rollout.errors import require, require_finite, suggest
 
 CHOICES = {
     "algorithm": ("ppo", "grpo", "grpo_unnormalized", "rloo"),
@@ -20,6 +20,8 @@ NOT_NEGATIVE = (
     *("value_coef", "kl_coef", "teacher_coef"),
 )
 SHARES = ("gamma", "gae_lambda", "decay_to", "gpus")
+# Infinity switches these off.
+BOUNDS = ("max_grad_norm", "clip", "clip_high", "value_clip", "correction_limit")
 
 
 class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -110,6 +112,7 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
     def __post_init__(self) -> None:
         values = msgspec.structs.asdict(self)
+        require_finite(values, BOUNDS)
         for name, valid in CHOICES.items():
             require(values[name] in valid, f"unknown {name} {values[name]!r}. {suggest(values[name], valid)}")
         for name in POSITIVE:

@@ -16,6 +16,7 @@ from rollout.model import is_jinja
 from rollout.rewards.load import with_file
 from rollout.runs.folder import FORMAT
 from rollout.tasks.formats.hub import is_dataset_name
+from rollout.tasks.formats.rows import MAX_NESTING, check_nesting, too_deep
 from rollout.tasks.formats.text import read_text
 from rollout_cli.config.schema import Config
 from rollout_cli.config.suggestions import suggest_key
@@ -43,6 +44,10 @@ FUNCTION_KEYS = ("reward", "agent", "advantage", "policy_loss")
 # Each with a value that conflicts with no other, to stand in while it is missing.
 REQUIRED = {"model": "model", "steps": 10**9, "tasks.train": "tasks.jsonl"}
 COMMAND_LINE = "command line"
+# tomllib takes memory by the square of a dotted key's length.
+_DEEP_KEY = re.compile(
+    rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_NESTING}}}""", re.MULTILINE
+)
 
 
 def read_values(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -141,12 +146,23 @@ def _find(name: str) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        values = dict(_flatten(tomllib.loads(read_text(path))))
+        values = dict(_flatten(_parse_toml(read_text(path), "a key or value")))
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: not readable as TOML: {error}") from None
     # A run's own config.toml can start another run.
     require(values.pop("format", FORMAT) == FORMAT, f"{path} is from a newer release: upgrade rollout")
     return values
+
+
+def _parse_toml(text: str, place: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise too_deep(place)
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(place) from None
+    check_nesting(table, place)
+    return table
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
@@ -155,7 +171,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key_type = FIELDS[key][1].type if key in FIELDS else None
     takes_text = key_type in (str, str | None) or (key.startswith(TASK_KEYS) and not text.startswith(("[", "{")))
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        value = _parse_toml(f"value = {text}", f"{COMMAND_LINE}: {key}")["value"]
     except tomllib.TOMLDecodeError:
         # As text, False would switch a template's variable on.
         takes_bool = key_type is bool or key.startswith("client.chat_template_kwargs.")
