@@ -4,7 +4,7 @@ import os
 
 import msgspec
 
-from rollout.errors import require, suggest
+from rollout.errors import require, require_finite, suggest
 
 # Each has a module of its name in `kinds/`.
 KIND_NAMES = ("embedded", "vllm", "sglang")
@@ -66,6 +66,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        require_finite(msgspec.structs.asdict(self))
         kinds = ["auto", *KIND_NAMES]
         require(isinstance(self.model, str | os.PathLike) and self.model, "model must be a folder or hub name")
         require(self.kind in kinds, f"unknown kind {self.kind!r}. {suggest(self.kind, kinds)}")

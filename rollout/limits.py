@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollout.errors import require
+from rollout.errors import require, require_finite
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -37,6 +37,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     requests_per_batch: int = 32
 
     def __post_init__(self) -> None:
+        require_finite(msgspec.structs.asdict(self), ("request_timeout", "stall_timeout", "outage_timeout", "retries"))
         timeouts = ("connect_timeout", "request_timeout", "control_timeout", "stall_timeout")
         for name in ("requests_per_engine", "requests_per_batch", "score_tokens", "reply_bytes", *timeouts):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")

@@ -17,7 +17,7 @@ from rollout import Client, Fleet, Sampling, Task
 from rollout.client.core import core_of
 from rollout.episodes.failure_budget import FailureBudget
 from rollout.episodes.runner import EPISODE_TIMEOUT, GroupRunner
-from rollout.errors import RolloutError, require
+from rollout.errors import RolloutError, require, require_finite
 from rollout.fleet import UrlFleet
 from rollout.model import read_model_config
 from rollout.records import Group
@@ -81,6 +81,7 @@ def run_generation(config: GenerateConfig, out: Path) -> None:
     reader = config.reader
     agent = reader.agent_config.load_agent(reader.chat.trust_remote_code)
     require(not (reader.template and reader.agent_config.prompt_field), "give --template or --prompt-field, not both")
+    require_finite({"--pass-reward": config.pass_reward})
     fleet: Fleet | None = UrlFleet(config.urls, api_key()) if config.urls else None
     read_model_config(reader.model)
     if not fleet:

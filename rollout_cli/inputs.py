@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollout import load_reward, rewards, single_turn
 from rollout.episodes.session import Agent
-from rollout.errors import require
+from rollout.errors import require, require_finite
 from rollout.rewards.load import check_reward_name, load_function, split_function_name
 from rollout.rewards.values import Reward
 
@@ -26,6 +26,7 @@ class AgentConfig(NamedTuple):
     def check(self) -> None:
         """Refuses what is wrong with these names themselves. It imports nothing."""
         timeout = self.reward_timeout
+        require_finite({"reward_timeout": timeout})
         require(timeout is None or timeout > 0, f"reward_timeout must be above 0, not {timeout}")
         if self.agent:
             unused = [name for name, value in self._asdict().items() if name != "agent" and value is not None]

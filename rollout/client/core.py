@@ -22,7 +22,7 @@ from rollout.client.weights.verify import Check, Probe, probe_prompt
 from rollout.dialects import Dialect, Preferences
 from rollout.dialects.http import HttpSessions, Link
 from rollout.dialects.registry import open_dialect
-from rollout.errors import ContextFullError, InputError, RolloutError, UnreachableError, require
+from rollout.errors import ContextFullError, InputError, RolloutError, UnreachableError, require, require_finite
 from rollout.fleet import Endpoint, Fleet
 from rollout.limits import Limits
 from rollout.model import Model, Prompt
@@ -166,6 +166,7 @@ class ClientCore:
             f"version must be a whole number from 0 to 999,999,999, not {version!r}",
         )
         require(0.01 <= temperature <= 2, f"the probe's temperature must be from 0.01 to 2, not {temperature}")
+        require_finite({"tolerance": tolerance}, ("tolerance",))
         probe = None
         if check:
             keeps_cache = self.options.preferences.keep_prefix_cache

@@ -17,7 +17,7 @@ from rollout.client.core import ClientCore, core_of
 from rollout.episodes.endpoint.server import ChatEndpoint
 from rollout.episodes.recording import Recording
 from rollout.episodes.session import Agent, Session
-from rollout.errors import ContextFullError, InputError, RolloutError, require
+from rollout.errors import ContextFullError, InputError, RolloutError, require, require_finite
 from rollout.records import Group, Row, Task, Trajectory
 from rollout.rewards.groups import GroupBarrier
 from rollout.rewards.values import Score, read_score
@@ -44,6 +44,7 @@ class GroupRunner:
     def __post_init__(self) -> None:
         require(isinstance(self.client, Client), "pass a Client; a BlockingClient has methods for this")
         require(callable(self.agent), "agent must be `async def agent(session, task)`, or single_turn(reward)")
+        require_finite({"group_size": self.group_size})
         require(self.group_size >= 1, f"group_size must be at least 1, not {self.group_size}")
         require(self.episode_timeout > 0, f"episode_timeout must be above 0, not {self.episode_timeout}")
 

@@ -11,7 +11,7 @@ from rollout.episodes.failure_budget import FailureBudget
 from rollout.episodes.runner import EPISODE_TIMEOUT, GroupRunner, list_tasks, seed_or_fresh
 from rollout.episodes.scheduler import Dropped, Scheduler
 from rollout.episodes.session import Agent
-from rollout.errors import require
+from rollout.errors import require, require_finite
 from rollout.records import Group, Task
 from rollout.sampling import DEFAULT_SAMPLING, Sampling
 from rollout.tasks.order import Position, TaskOrder
@@ -124,6 +124,7 @@ def _warn_if_flat(groups: Iterable[Group]) -> None:
 def check_stream_settings(
     group_size: int, groups_per_step: int, max_staleness: int, drop_equal_rewards: bool, max_refills: int | None
 ) -> None:
+    require_finite({"group_size": group_size, "groups_per_step": groups_per_step, "max_staleness": max_staleness})
     require(group_size >= 1, f"group_size must be at least 1, not {group_size}")
     require(groups_per_step >= 1, f"groups_per_step must be at least 1, not {groups_per_step}")
     require(max_staleness >= 0, f"max_staleness must be 0 or more, not {max_staleness}")

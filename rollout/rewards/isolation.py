@@ -19,7 +19,7 @@ from typing import Any
 
 import cloudpickle
 
-from rollout.errors import InputError, RewardError, require
+from rollout.errors import InputError, RewardError, require, require_finite
 from rollout.rewards import worker
 from rollout.rewards.groups import PerGroup
 from rollout.threads import in_reward_worker
@@ -47,6 +47,7 @@ class Isolated:
         self, function: Callable[..., Any], timeout: float, workers: int | None, imports: Sequence[str] = ()
     ) -> None:
         require(callable(function), f"reward must be a function, not {function!r}")
+        require_finite({"timeout": timeout, "workers": workers})
         require(timeout > 0, f"timeout must be above 0, not {timeout}")
         require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
         functools.update_wrapper(self, function, updated=())

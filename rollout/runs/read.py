@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.episodes.runner import EPISODE_TIMEOUT, copy_containers, total_reward
-from rollout.errors import require, suggest
+from rollout.errors import require, require_finite, suggest
 from rollout.records import Completion, Conversation, Group, ReplyParts, Row, Trajectory, VersionSpan
 from rollout.rewards.groups import GroupBarrier
 from rollout.rewards.values import Reward
@@ -63,6 +63,7 @@ def best_chats(groups: Iterable[Group], *, per_task: int = 1, min_reward: float 
     Those whose last reply was cut off are left out: they would teach a model to stop half-way.
     """
     require(per_task >= 1, f"per_task must be at least 1, not {per_task}")
+    require_finite({"min_reward": min_reward})
     best: dict[str, list[dict[str, Any]]] = {}
     for episode in (episode for group in groups for episode in group):
         if episode.reward is None or (min_reward is not None and episode.reward < min_reward):

@@ -8,7 +8,7 @@ import msgspec
 from rollout.episodes.failure_budget import check_failed_share
 from rollout.episodes.runner import EPISODE_TIMEOUT
 from rollout.episodes.stream import check_stream_settings
-from rollout.errors import require
+from rollout.errors import require, require_finite
 from rollout.sampling import Sampling
 
 # The fields that only the stream uses. A config has them in its section [stream].
@@ -53,6 +53,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = 0
 
     def __post_init__(self) -> None:
+        require_finite(msgspec.structs.asdict(self), ("episode_timeout", "probe_tolerance"))
         check_stream_settings(
             self.group_size, self.groups_per_step, self.max_staleness, self.drop_equal_rewards, self.max_refills
         )
