@@ -8,7 +8,8 @@ import itertools
 import re
 import zlib
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from rollout.chat.messages import Message
 
@@ -21,7 +22,7 @@ LARGEST_LOCAL_NUMBER = 2
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|/[a-z_]{4,}")
 
 
-class TextPrefix(NamedTuple):
+class TextPrefix(msgspec.Struct, frozen=True, gc=False):
     """Recognises a text at the start of a longer one, without keeping it."""
 
     length: int = 0
@@ -34,7 +35,7 @@ class TextPrefix(NamedTuple):
         return self == TextPrefix().then(text[: self.length])
 
 
-class Excerpt(NamedTuple):
+class Excerpt(msgspec.Struct, frozen=True, gc=False):
     """The messages at the positions `kept`, and all from `recent` on. By default, that is the whole conversation."""
 
     kept: tuple[int, ...] = ()

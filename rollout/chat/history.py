@@ -13,9 +13,9 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rollout.chat.excerpts import Excerpt, TextPrefix
@@ -47,7 +47,7 @@ class Settings(NamedTuple):
     variables: Variables
 
 
-class Rendering(NamedTuple):
+class Rendering(msgspec.Struct, frozen=True, gc=False):
     """What a prompt's text was, whole and in its excerpt. The two were last compared at `checked_messages`."""
 
     whole: TextPrefix
@@ -83,8 +83,8 @@ class ChatPrompt(NamedTuple):
         return PromptEnd(self.text, self.token_ids[-CONTEXT_TOKENS:].tolist(), self.thought)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Exchange:
+# A run holds a million of these, which are in no cycle and would lengthen each pause of the garbage collector.
+class Exchange(msgspec.Struct, frozen=True, eq=False, gc=False):
     """One chat turn, whose ids are the first `end` of the session's `row`.
 
     Its messages are the first `count` of `transcript`, which the turns that continue it share. They end with the
@@ -172,7 +172,10 @@ class PromptBuilder:
                 text, joint, rendering = continued
                 new_ids = template.tokens.encode(joint, self._limit)
                 token_ids = _extended(template, rows[exchange.row][: exchange.end], exchange.completion, joint, new_ids)
-                return self._prompt(token_ids, text, self._shortened(rendering), exchange, cause)
+                # An excerpt would go unused for messages that are read anew in every turn.
+                if self._takes_excerpts and exchange.has_same_prompt(messages):
+                    rendering = self._shortened(rendering)
+                return self._prompt(token_ids, text, rendering, exchange, cause)
             cause = cause or self._why_rewritten(exchange)
         token_ids, whole = template.tokens.encode(self._whole_text, self._limit), TextPrefix().then(self._whole_text)
         return self._prompt(token_ids, self._whole_text, Rendering(whole, Excerpt(), whole, 0), None, cause)
@@ -196,7 +199,7 @@ class PromptBuilder:
 
     def _continue(self, exchange: Exchange) -> tuple[str, str, Rendering] | None:
         """The text, the joint and the rendering of a prompt that continues `exchange`, if the template allows one."""
-        whole, excerpt, in_excerpt, checked = exchange.rendering
+        whole, excerpt, in_excerpt, checked = msgspec.structs.astuple(exchange.rendering)
         text, step = self._step_in_excerpt(exchange)
         if not step or len(self._messages) >= 2 * checked:
             whole_step = self._step(exchange, self._messages, 0, whole, self._whole_text)
@@ -211,7 +214,7 @@ class PromptBuilder:
         return text, step.joint, Rendering(whole.then(step.added), excerpt, in_excerpt.then(step.added), checked)
 
     def _step_in_excerpt(self, exchange: Exchange) -> tuple[str, _Step | None]:
-        _, excerpt, in_excerpt, _ = exchange.rendering
+        excerpt, in_excerpt = exchange.rendering.excerpt, exchange.rendering.in_excerpt
         if not (excerpt.omitted and self._takes_excerpts and exchange.has_same_prompt(self._messages)):
             return "", None
         messages = excerpt.of(self._messages)
@@ -227,16 +230,13 @@ class PromptBuilder:
         return self._template.takes_excerpts(self._settings.variables)
 
     def _shortened(self, rendering: Rendering) -> Rendering:
-        if not self._takes_excerpts:
-            return rendering
-        excerpt = rendering.excerpt.shortened(self._messages, self._template.tags)
-        if excerpt.omitted == rendering.excerpt.omitted:
-            return rendering._replace(excerpt=excerpt)
-        try:
-            text = self._render(excerpt.of(self._messages))
-        except TemplateError:
-            return rendering
-        return rendering._replace(excerpt=excerpt, in_excerpt=TextPrefix().then(text))
+        excerpt, in_excerpt = rendering.excerpt.shortened(self._messages, self._template.tags), rendering.in_excerpt
+        if excerpt.omitted > rendering.excerpt.omitted:
+            try:
+                in_excerpt = TextPrefix().then(self._render(excerpt.of(self._messages)))
+            except TemplateError:
+                return rendering
+        return Rendering(rendering.whole, excerpt, in_excerpt, rendering.checked_messages)
 
     def _step(
         self, exchange: Exchange, messages: list[Message], omitted: int, prompt: TextPrefix, text: str

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from rollout.chat.history import Exchange
 from rollout.chat.messages import Message, MessageReader
 from rollout.errors import InputError, RolloutError, warn_once
@@ -33,7 +35,7 @@ class ChatTurn(NamedTuple):
     tool_call_error: str | None
 
 
-class _Turn(NamedTuple):
+class _Turn(msgspec.Struct, frozen=True, gc=False):
     row: int
     index_in_row: int
     # What the agent was given for it.

@@ -14,38 +14,29 @@ _LABEL = re.compile(
 )
 # A number in any locale, perhaps with a currency, or a formula that was not evaluated.
 _FIGURE = re.compile(r"[\d\W]*(e[+-]?\d+)?|=.*", re.IGNORECASE)
-_LONGEST_CELL = 60
 
 log = logging.getLogger(__name__)
 
 
 def without_totals(records: Iterator[Record], path: Path) -> Iterator[Record]:
-    """Leaves out the closing rows that hold only a label such as Total and figures. Doubtful rows stay."""
+    """Leaves out closing rows that hold only a label such as Total and figures, and warns of doubtful ones."""
     held: dict[str, Record] = {}
-    # A label that the table's own rows have is a value, such as the operation in a sum.
-    values: set[str] = set()
-    first_place, last = None, None
-    for last in records:
-        label, has_only_figures = _read_label(last[1])
-        if label and has_only_figures and label not in held and label not in values:
-            held[label] = last
+    doubtful: dict[str, str] = {}
+    # A label that several rows have may be one of the table's values, such as the name of an operation.
+    has_repeats = False
+    for record in records:
+        cells = filter(None, map(str.strip, record[1]))
+        is_total = bool(_LABEL.fullmatch(label := next(cells)))
+        has_repeats |= is_total and (label in held or label in doubtful)
+        if is_total and not has_repeats and all(map(_FIGURE.fullmatch, cells)):
+            held[label] = record
             continue
-        if held:
-            first_place = first_place or next(iter(held.values()))[0]
-            values.update(held)
+        if held or is_total:
+            doubtful |= {name: place for name, (place, _) in held.items()} | ({label: record[0]} if is_total else {})
             yield from held.values()
             held.clear()
-        yield last
+        yield record
     for label, (place, _) in held.items():
         log.warning("%s: %s is left out, as it closes the table with %r and no other text", path, place, label)
-    if last and not held and (label := _read_label(last[1])[0]) and label not in values:
-        first_place = first_place or last[0]
-    if first_place:
-        log.warning("%s: %s looks like a total, but is read as a task: remove it if it is none", path, first_place)
-
-
-def _read_label(cells: list[str]) -> tuple[str | None, bool]:
-    """A row's first text, if that names a total, and whether it is the only one."""
-    texts = (cell for cell in map(str.strip, cells) if len(cell) > _LONGEST_CELL or not _FIGURE.fullmatch(cell))
-    first = next(texts, "")
-    return (first, next(texts, None) is None) if _LABEL.fullmatch(first) else (None, False)
+    for place in doubtful.values():
+        log.warning("%s: %s looks like a total, but is read as a task: remove it if it is none", path, place)

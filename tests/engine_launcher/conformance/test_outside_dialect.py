@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from rollout import Client, RolloutError
@@ -68,6 +69,8 @@ async def test_auto_finds_it_and_checks_what_it_parses(package, fake):
     async with Client(fake.url, model=fake._model) as client:
         assert (await client.generate([5])).logprobs.tolist() == [-0.5] * 3
         assert client.counters.retries == 1 and "encoding" not in fake.requests[0]
+        await client.generate(np.array([5, 6]))
+        assert fake.requests[-1]["token_ids"] == [5, 6]
         with pytest.raises(RolloutError, match="cannot score"):
             await client.score([5, 6])
 

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from unittest import mock
 
 import pytest
 
@@ -159,6 +160,49 @@ async def converse(engine, rng, tools):
     assert_each_token_is_trained_once_in_its_context(engine, episode)
     assert len(episode.rows) == 4 - len(extended)
     return len(extended)
+
+
+async def converse_at_length(engine, rng, tools, turns):
+    """Builds each prompt from an excerpt and from the whole, and returns how many were from an excerpt."""
+    codec, oracle, from_excerpts = core_of(engine.client).codec, Oracle(engine.tokenizer), []
+    build = codec.prompt
+
+    def build_both(*arguments):
+        prompt = build(*arguments)
+        with mock.patch.object(codec.template, "takes_excerpts", lambda _: False):
+            whole = build(*arguments)
+        assert (prompt.token_ids.tolist(), prompt.parent) == (whole.token_ids.tolist(), whole.parent)
+        assert prompt.rendering.whole == whole.rendering.whole
+        from_excerpts.append(prompt.text != whole.text)
+        return prompt
+
+    async def agent(session, task):
+        messages = [SYSTEM, user("Go.")] if tools else [user("Go.")]
+        # Long stretches of one kind of reply, since most templates rewrite history where the kind changes.
+        usual = {"tool_calls": rng.random() < 0.7, "reasoning_content": rng.random() < 0.5}
+        for turn in range(turns):
+            wanted = {key: is_usual != (rng.random() < 0.06) for key, is_usual in usual.items()}
+            choices = [rng.choice(replies) for _ in range(30)]
+            _, reply = max(choices, key=lambda one: sum((key in one[0]) == wanted[key] for key in wanted))
+            engine.say_tokens(reply)
+            message = await session.chat(messages, tools)
+            calls = message.get("tool_calls", ())
+            results = [{"role": "tool", "tool_call_id": call["id"], "content": f"got {turn}"} for call in calls]
+            messages += [message, *(results or [user(f"Next {turn}.")])]
+
+    replies = [random_reply(rng, oracle, tools) for _ in range(20)]
+    with mock.patch.object(codec, "prompt", build_both):
+        episode = await engine.play(agent, sampling=LONG)
+    assert episode.error is None, episode.error
+    return sum(from_excerpts)
+
+
+@pytest.mark.parametrize("name", [name for name in DOCUMENTED if "r1" not in name])
+async def test_an_excerpt_gives_the_ids_that_the_whole_conversation_does(with_template, caplog, name):
+    engine = await with_template(template_text(name))
+    tools = TOOLS if name in WITH_TOOLS else None
+    from_excerpts = await converse_at_length(engine, random.Random(1), tools, 22)
+    assert from_excerpts and "turns long before" not in caplog.text
 
 
 def test_the_table_covers_the_templates_and_refuses_few():

@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from aiohttp import web
 
 from rollout import Client, RolloutError, Sampling
 from rollout.client.core import core_of
 from rollout.dialects import EngineError, RefusedError, ReplyError, Request
+from rollout.dialects.base import encode_body
 from rollout.dialects.sglang import SglangDialect
 from rollout.dialects.vllm_completions import CompletionsDialect
 
@@ -101,3 +103,11 @@ async def test_what_a_seed_does_to_sglang_is_said_once(fake, tiny_model, caplog,
         dialect.encode(Request("id", [5], Sampling(), 1, seed))
         assert caplog.text.count(warning) == (seed is not None)
     assert dialect.context_length == 100
+
+
+@pytest.mark.parametrize("largest", [0, 9, 10, 49151, 2**18, 2**31 - 1])
+@pytest.mark.parametrize("length", [1, 511, 512, 5000])
+def test_an_array_of_ids_is_written_as_its_list_would_be(largest, length):
+    ids = np.random.default_rng(0).integers(0, largest, length, np.int32, endpoint=True)
+    ids[-1] = largest
+    assert json.loads(encode_body({"ids": ids[::-1], "n": 1})) == {"ids": ids[::-1].tolist(), "n": 1}

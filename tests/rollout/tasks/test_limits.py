@@ -1,12 +1,15 @@
 import gzip
 import json
 
+import numpy as np
 import pandas
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rollout import read_tasks
 from rollout.errors import InputError
-from rollout.tasks.formats import rows
+from rollout.tasks.formats import arrow_rows, rows
 
 # Reading on to this would be another error, so a refusal for size shows that it was not reached.
 NOT_TEXT = b"\xff"
@@ -72,3 +75,53 @@ def test_a_gzip_that_expands_hugely_is_refused_early(tmp_path):
     (tmp_path / "t.jsonl.gz").write_bytes(gzip.compress(b"{}\n" * 1_000_000) * 200 + b"not gzip")
     with pytest.raises(InputError, match="expands over the limit of 200 times"):
         read_tasks(tmp_path / "t.jsonl.gz")
+
+
+def test_a_gzip_of_few_bytes_but_very_many_rows_is_refused(tmp_path):
+    (tmp_path / "t.jsonl.gz").write_bytes(gzip.compress(b"{}\n" * 5_000_000))
+    with pytest.raises(InputError, match="expands over the limit of 200 times"):
+        read_tasks(tmp_path / "t.jsonl.gz")
+
+
+def repeated(text, times):
+    return pa.DictionaryArray.from_arrays(np.zeros(times, np.int32), [text])
+
+
+def one_list(values):
+    return pa.ListArray.from_arrays([0, len(values)], values)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda: repeated("a", 2_000_000),
+        lambda: pa.nulls(2_000_000),
+        lambda: one_list(pa.array(np.zeros(8_000_000, np.int8))),
+        lambda: repeated("a" * 10**6, 1000),
+        lambda: one_list(pa.StructArray.from_arrays([repeated("user", 1000), repeated("a" * 10**6, 1000)], ["r", "c"])),
+    ],
+    ids=["rows", "nulls", "one long list", "one long text", "one long text in messages"],
+)
+@pytest.mark.parametrize("store_schema", [False, True])
+def test_a_small_parquet_file_that_expands_hugely_is_refused_unread(tmp_path, monkeypatch, column, store_schema):
+    options = {"compression": "zstd", "store_schema": store_schema, "dictionary_pagesize_limit": 2**24}
+    pq.write_table(pa.table({"prompt": column()}), tmp_path / "t.parquet", **options)
+    monkeypatch.delattr(arrow_rows, "batch_rows")
+    with pytest.raises(InputError, match="expands over the limit of 200 times"):
+        read_tasks(tmp_path / "t.parquet")
+
+
+@pytest.mark.parametrize("encoding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY", None])
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary(9000), pa.json_()], ids=str)
+def test_parquet_texts_count_at_their_full_size_in_every_encoding(tmp_path, monkeypatch, encoding, kind):
+    if kind == pa.binary(9000) and encoding == "DELTA_LENGTH_BYTE_ARRAY":
+        pytest.skip("Parquet has no such encoding")
+    table = pa.table({"text": pa.array([json.dumps("a" * 8998)] * 100, kind)})
+    options = {"use_dictionary": False, "column_encoding": encoding} if encoding else {}
+    pq.write_table(table, tmp_path / "t.parquet", compression="zstd", row_group_size=60, **options)
+    monkeypatch.setattr(rows, "MAX_EXPANSION", 1)
+    monkeypatch.setattr(rows, "EXPANSION_CHECK_BYTES", 1_000_000)
+    assert len(read_tasks(tmp_path / "t.parquet")) == 100
+    monkeypatch.setattr(rows, "EXPANSION_CHECK_BYTES", 800_000)
+    with pytest.raises(InputError, match="expands over the limit"):
+        read_tasks(tmp_path / "t.parquet")

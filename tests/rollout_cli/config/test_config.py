@@ -103,6 +103,13 @@ def test_an_overlong_prompt_is_named_by_its_row_and_refused_or_skipped(tiny_mode
     assert read("tasks.max_prompt_tokens=30", "tasks.overlong=skip") == [{"prompt": "one"}] and "line 2" in caplog.text
 
 
+def test_a_huge_prompt_is_refused_without_counting_all_its_tokens(tiny_model, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "long " * 1_600_000}))
+    reader = load_config("quickstart", [f"model={tiny_model}", "tasks.max_prompt_tokens=30"]).task_reader()
+    with pytest.raises(RolloutError, match="line 1: the prompt is far over the limit of 30 tokens"):
+        reader.read(tmp_path / "tasks.jsonl")
+
+
 def test_a_runs_saved_config_reads_back_the_same(tmp_path):
     config = load_config("quickstart", ["seed=3", "eval_sets.a=b.csv", 'sampling.stop=["a"]'])
     RunFolder(tmp_path, config_as_saved(config), {})

@@ -1,11 +1,16 @@
+import math
 import tomllib
 
+import msgspec
+import numpy as np
 import pytest
 
-from rollout import RolloutError
+from engine_launcher import EngineSpec
+from rollout import Limits, RolloutError, Sampling
 from rollout_cli.config import suggestions
 from rollout_cli.config.files import FIELDS, SHIPPED, load_config
 from tests.support.commands import rollout
+from trainer_bridge import Schedule, TrainerSpec
 
 
 @pytest.mark.parametrize(
@@ -101,3 +106,55 @@ def test_every_key_is_found_from_a_typo_of_it():
 
 def test_other_trainers_names_lead_to_keys_that_exist():
     assert suggestions._OTHER_NAMES.keys() <= FIELDS.keys()
+
+
+@pytest.mark.parametrize("levels", [150, 100_000])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda n: f"steps = {'[' * n}{']' * n}",
+        lambda n: f"client.chat_template_kwargs = {'{a = ' * n}1{'}' * n}",
+        lambda n: f"[{'a.' * n}a]",
+        lambda n: "'a b' . " * n + "a = 1",
+        lambda n: f"client.chat_template_kwargs = {{{'a.' * n}a = 1}}",
+    ],
+)
+def test_deeply_nested_toml_is_refused_in_a_file_and_in_an_override(tmp_path, form, levels):
+    (tmp_path / "deep.toml").write_text(form(levels))
+    with pytest.raises(RolloutError, match=r"deep\.toml.* nested over the limit of 100 levels"):
+        load_config(str(tmp_path / "deep.toml"))
+    if form(levels).startswith(("steps", "client")):
+        with pytest.raises(RolloutError, match=r"command line.* nested over the limit of 100 levels"):
+            load_config("quickstart", [form(levels)])
+
+
+UNLIMITED = {
+    *("trainer.max_grad_norm", "trainer.clip", "trainer.clip_high", "trainer.value_clip", "trainer.correction_limit"),
+    *("client.limits.request_timeout", "client.limits.stall_timeout", "client.limits.outage_timeout"),
+    *("stream.episode_timeout", "probe_tolerance"),
+}
+NUMBERS = [key for key, (_, field) in FIELDS.items() if field.type in (int, float, int | None, float | None)]
+
+
+@pytest.mark.parametrize("number", ["nan", "inf", "-inf", "1e999"])
+def test_only_a_bound_may_be_infinite_and_no_setting_may_be_nan(number):
+    def is_accepted(key):
+        try:
+            return bool(load_config("quickstart", [f"{key}={number}"]))
+        except RolloutError as error:
+            assert key.rpartition(".")[2] in str(error)
+            return False
+
+    assert set(filter(is_accepted, NUMBERS)) == (UNLIMITED if float(number) > 0 else set())
+
+
+@pytest.mark.parametrize(
+    "spec", [Sampling(), Limits(), Schedule(steps=1), EngineSpec(model="a"), TrainerSpec(model="a")]
+)
+def test_the_same_holds_for_settings_from_python(spec):
+    unlimited = {key.rpartition(".")[2] for key in UNLIMITED} | {"retries"}
+    values = msgspec.structs.asdict(spec)
+    for name in {key.rpartition(".")[2] for key in NUMBERS} & values.keys():
+        for number in (math.nan, -math.inf, *([] if name in unlimited else [math.inf, np.float32("inf")])):
+            with pytest.raises(RolloutError, match=name):
+                type(spec)(**values | {name: number})
