@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def read_csv(path: Path, separators: str, known_names: Set[str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_SIZE))
+    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_SIZE, SAMPLE_SIZE))
     with open_text(path) as text:
         layout = find_layout(text.read(SAMPLE_SIZE), separators, known_names)
         text.seek(0)

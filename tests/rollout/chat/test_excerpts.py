@@ -20,7 +20,7 @@ def count_rendered(engine, monkeypatch):
     template, counts = core_of(engine.client).codec.template, []
     render = template.render
     monkeypatch.setattr(
-        template, "render", lambda messages, *rest: counts.append(len(messages)) or render(messages, *rest)
+        template, "render", lambda given, *rest, **named: counts.append(len(given)) or render(given, *rest, **named)
     )
     return counts
 
@@ -64,9 +64,9 @@ async def test_a_late_turn_renders_no_more_than_an_early_one(scripted, monkeypat
 @pytest.mark.parametrize(
     ("content", "variables"),
     [
-        ("(loop.index | string) + message.content", {}),
+        ("message.content + (loop.index | string) * (message.role == 'user')", {}),
         ("message.content if loop.revindex < 40 else 'left out'", {}),
-        ("message.content if loop.revindex < keep else 'left out'", {"keep": 40}),
+        ("message.content if keep is undefined or loop.revindex < keep else 'left out'", {"keep": 40}),
         ("message.content + ('Be brief.' if loop.index % 37 == 0 else '')", {}),
     ],
 )

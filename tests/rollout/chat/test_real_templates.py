@@ -162,8 +162,11 @@ async def converse(engine, rng, tools):
     return len(extended)
 
 
-async def converse_at_length(engine, rng, tools, turns):
-    """Builds each prompt from an excerpt and from the whole, and returns how many were from an excerpt."""
+async def converse_at_length(engine, rng, tools, kinds):
+    """Builds each prompt from an excerpt and from the whole, and returns how many were from an excerpt.
+
+    `kinds` says for each turn whether it should have calls, and whether reasoning.
+    """
     codec, oracle, from_excerpts = core_of(engine.client).codec, Oracle(engine.tokenizer), []
     build = codec.prompt
 
@@ -178,13 +181,12 @@ async def converse_at_length(engine, rng, tools, turns):
 
     async def agent(session, task):
         messages = [SYSTEM, user("Go.")] if tools else [user("Go.")]
-        # Long stretches of one kind of reply, since most templates rewrite history where the kind changes.
-        usual = {"tool_calls": rng.random() < 0.7, "reasoning_content": rng.random() < 0.5}
-        for turn in range(turns):
-            wanted = {key: is_usual != (rng.random() < 0.06) for key, is_usual in usual.items()}
-            choices = [rng.choice(replies) for _ in range(30)]
-            _, reply = max(choices, key=lambda one: sum((key in one[0]) == wanted[key] for key in wanted))
-            engine.say_tokens(reply)
+        for turn, (has_calls, has_thought) in enumerate(kinds):
+            rng.shuffle(replies)
+            fits = [
+                (("tool_calls" in one) == has_calls, ("reasoning_content" in one) == has_thought) for one, _ in replies
+            ]
+            engine.say_tokens(replies[fits.index(max(fits))][1])
             message = await session.chat(messages, tools)
             calls = message.get("tool_calls", ())
             results = [{"role": "tool", "tool_call_id": call["id"], "content": f"got {turn}"} for call in calls]
@@ -201,8 +203,12 @@ async def converse_at_length(engine, rng, tools, turns):
 async def test_an_excerpt_gives_the_ids_that_the_whole_conversation_does(with_template, caplog, name):
     engine = await with_template(template_text(name))
     tools = TOOLS if name in WITH_TOOLS else None
-    from_excerpts = await converse_at_length(engine, random.Random(1), tools, 22)
-    assert from_excerpts and "turns long before" not in caplog.text
+    # Long stretches of one kind of reply, since most templates rewrite history where the kind changes.
+    kinds = [*[(True, True)] * 10, *[(True, False)] * 4, *[(False, False)] * 9, (False, True), (True, True)]
+    from_excerpts = await converse_at_length(engine, random.Random(1), tools, kinds)
+    # These two have numbers for their levels of effort.
+    assert bool(from_excerpts) == (name not in ("deepseekv4_1_flash", "muse_spark"))
+    assert "turns long before" not in caplog.text
 
 
 def test_the_table_covers_the_templates_and_refuses_few():
