@@ -183,9 +183,9 @@ class Row:
 
     def leads_to(self, prompt_ids: TokenIds, temperature: float) -> bool:
         """Whether a turn with this prompt can be trained on in the same sequence."""
-        return (
-            temperature == self.temperature and prompt_ids[: len(self.token_ids)].tobytes() == self.token_ids.tobytes()
-        )
+        ids, start = self.token_ids, prompt_ids[: len(self.token_ids)]
+        # An episode's rows mostly start alike, so their ends tell them apart sooner.
+        return temperature == self.temperature and np.array_equal(start[-8:], ids[-8:]) and np.array_equal(start, ids)
 
     def extended(self, prompt_ids: TokenIds, completion: Completion, number: int) -> "Row":
         turn = Row.from_turn(prompt_ids, completion, self.temperature)
