@@ -97,7 +97,7 @@ class Model:
         """
         if limit is None:
             return
-        encode = encode or functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        encode = encode or functools.partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
         too_many = limit + TOKENS_AT_A_CUT
         length = 2 * too_many
         while 2 * length < len(text):

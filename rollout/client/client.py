@@ -127,8 +127,8 @@ class Client:
         If the context ends before `max_tokens`, so does the completion, with the finish reason "length".
         """
         core, affinity = self._open_core(), Affinity()
-        id_list = core.model.as_id_list(prompt) if type(prompt) is list else None
-        return await core.generate(id_list or await core.encode(prompt, core.longest_prompt), sampling, affinity)
+        prompt_ids = (type(prompt) is list and core.model.as_id_list(prompt)) or await encode_to_fit(self, prompt)
+        return await core.generate(prompt_ids, sampling, affinity)
 
     async def score(self, token_ids: Sequence[int] | TokenIds, *, start: int = 1, top_k: int = 0) -> Scores:
         """The logprob of each of `token_ids[start:]`, given the tokens before it, always at temperature 1.
@@ -176,6 +176,14 @@ class Client:
         if self._core is None:
             raise RolloutError("the client is not open: use it inside `async with Client(...) as client`")
         return self._core
+
+
+async def encode_to_fit(client: Client, prompt: Prompt) -> TokenIds:
+    """Encodes, but refuses early what cannot fit. A subclass's `encode` may shorten that, and so gets it all."""
+    if type(client).encode is not Client.encode:
+        return await client.encode(prompt)
+    core = client._open_core()
+    return await core.encode(prompt, core.longest_prompt)
 
 
 def _is_wildcard(host: str) -> bool:

@@ -15,7 +15,7 @@ from rollout.chat.messages import Message, prompt_messages, read_messages
 from rollout.chat.replies import whole_message
 from rollout.chat.tools import Tool
 from rollout.client.affinity import Affinity
-from rollout.client.client import Client
+from rollout.client.client import Client, encode_to_fit
 from rollout.client.core import core_of
 from rollout.episodes.endpoint.server import ChatEndpoint
 from rollout.episodes.recording import ChatTurn, Recording
@@ -85,9 +85,8 @@ class Session:
     async def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Samples a completion and records it. A prompt that starts with all of a row's ids extends that row."""
         sampling = self._next_sampling(sampling)
-        core = core_of(self._client)
         with self._noting_full_context():
-            prompt_ids = await core.encode(prompt, core.longest_prompt)
+            prompt_ids = await encode_to_fit(self._client, prompt)
         completion = await self._sample_from(prompt_ids, sampling)
         self._recording.add_turn(prompt_ids, completion, sampling.temperature)
         if isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping):
