@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, cast, runtime_checkable
 
 from rollout.chat.codec import ChatCodec, ChatOptions
 from rollout.client.affinity import Affinity
@@ -23,10 +23,10 @@ from rollout.client.weights.update import WeightUpdate, WeightUpdater
 from rollout.client.weights.verify import Check, Probe, probe_prompt
 from rollout.dialects import Dialect, Preferences
 from rollout.dialects.http import HttpSessions
-from rollout.errors import ContextFullError, InputError, require
+from rollout.errors import ContextFullError, InputError, require, require_finite
 from rollout.fleet import Endpoint, Fleet
 from rollout.limits import Limits
-from rollout.model import Model
+from rollout.model import Model, Prompt
 from rollout.records import Completion, Scores, TokenIds
 from rollout.sampling import Sampling
 from rollout.threads import BatchedCalls, off_loop
@@ -130,6 +130,17 @@ class ClientCore:
     def _connected(self) -> list[Replica]:
         return [replica for replica in self.pool.replicas if not isinstance(replica.dialect, Absent)]
 
+    @property
+    def longest_prompt(self) -> int | None:
+        """The most tokens that leave room for a reply, or None if the engines do not tell their context."""
+        return self._longest_prompt if self._context_length else None
+
+    async def encode(self, prompt: Prompt, limit: int | None) -> TokenIds:
+        """Validated ids. Text that is far over `limit` tokens is refused before it is all tokenized."""
+        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+            return await off_loop(self.codec.encode, cast(Any, prompt), limit)
+        return self.model.checked_ids(cast(Any, prompt))
+
     async def generate(self, prompt_ids: list[int] | TokenIds, sampling: Sampling, affinity: Affinity) -> Completion:
         """Samples after ids that `Model` has validated."""
         seed = sampling.seed if self.options.send_seeds else None
@@ -172,6 +183,7 @@ class ClientCore:
             f"version must be a whole number from 0 to 999,999,999, not {version!r}",
         )
         require(0.01 <= temperature <= 2, f"the probe's temperature must be from 0.01 to 2, not {temperature}")
+        require_finite({"tolerance": tolerance}, ("tolerance",))
         probe = None
         if check:
             keeps_cache = self.options.preferences.keep_prefix_cache
