@@ -7,6 +7,8 @@ import logging
 import re
 from collections.abc import Iterable
 
+from rollout.redaction.redactor import Redactor
+
 CAUSE_LENGTH = 160
 _DETAILS = re.compile(r"""(?<!\w)('[^']*'|"[^"]*"|0x[0-9a-f]+|\d+(\.\d+)*)""")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -109,8 +111,8 @@ def failure_cause(error: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that they do not act on a terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    """Removes keys, and escapes control characters, so that they do not act on a terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], Redactor().text(text))
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

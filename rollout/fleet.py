@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 from urllib.parse import quote, urlsplit
 
 from rollout.errors import EngineError, InputError, require
+from rollout.redaction.keys import remember_key
 
 # For the processes of one engine or trainer, which talk to each other on one machine.
 LOOPBACK_COLLECTIVES = dict.fromkeys(
@@ -52,6 +53,11 @@ class Endpoint:
     admin_key: str | None = field(default=None, repr=False)
     # Where the client finds the model's config and tokenizer, if not where the engine read them.
     model: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in filter(None, (self.api_key, self.admin_key)):
+            remember_key(key)
+            require(key.isprintable(), "an API key has a line break or another control character in it: remove that")
 
 
 @runtime_checkable

@@ -1,0 +1,1 @@
+"""The keys that this process knows, and their removal from whatever is written."""
