@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import logging
-import secrets
 import socket
 import threading
 import traceback
@@ -16,6 +15,7 @@ from aiohttp import web
 from rollout.episodes.endpoint.openai_chat import ChatRequest, completion_body, error_body, stream_events, unused_fields
 from rollout.episodes.recording import ChatTurn, Recording
 from rollout.errors import ContextFullError, InputError, TemplateError, printable
+from rollout.redaction.keys import new_key
 from rollout.sampling import Sampling
 
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -70,7 +70,7 @@ class ChatEndpoint:
     def key_for(self, session: ChatSession, recording: Recording) -> str:
         """The key that opens an episode. It is made on first use."""
         if recording not in self._keys:
-            key = self._keys[recording] = f"rollout-{secrets.token_urlsafe(24)}"
+            key = self._keys[recording] = new_key()
             self._episodes[_digest(key)] = _Episode(session, recording, set())
         return self._keys[recording]
 
