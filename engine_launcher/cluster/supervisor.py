@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import sys
 import threading
 import time
@@ -21,6 +20,7 @@ from engine_launcher.processes.watchdog import GRACE_SECONDS
 from engine_launcher.spec import EngineSpec
 from rollout.errors import LaunchError
 from rollout.fleet import Endpoint
+from rollout.redaction.keys import new_key
 
 LOG_POLL_SECONDS = 1.0
 CALL_SECONDS = 2 * GRACE_SECONDS
@@ -102,10 +102,10 @@ class Supervisor:
         spec, key = self._spec, self._api_key
         host = HOST if is_local or address == ray.util.get_node_ip_address() else address
         if not is_local:
-            key = key or secrets.token_hex(32)
+            key = key or new_key()
             if spec.python == sys.executable:
                 spec = msgspec.structs.replace(spec, python=None)
-        admin_key = (key or secrets.token_hex(32)) if KINDS[spec.kind].needs_admin_key else None
+        admin_key = (key or new_key()) if KINDS[spec.kind].needs_admin_key else None
         environment = self._environment if is_local else {}
         return ReplicaConfig(spec, self._number, weights, key, admin_key, environment, host, self._model_config)
 

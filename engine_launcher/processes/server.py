@@ -15,6 +15,7 @@ import psutil
 
 from engine_launcher.kinds.base import HOST, Command
 from engine_launcher.processes import watchdog
+from engine_launcher.processes.output import OutputCopier
 from rollout.errors import LaunchError
 
 PORT_TRIES = 3
@@ -28,16 +29,19 @@ class ServerProcess:
         self._host = host
         self.port = port
         self._log = log
-        with log.open("ab") as output:
-            self._log_start = output.tell()
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", watchdog.__file__, *command.arguments],
-                env={**environment, **command.environment},
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        environment = {**environment, **command.environment}
+        output = log.open("ab", buffering=0)
+        self._log_start = output.tell()
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__, *command.arguments],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        self._output = OutputCopier(self._process.stdout, output, environment)
         self.pid = self._process.pid
 
     def wait_until_ready(self, timeout: float) -> None:
@@ -53,8 +57,10 @@ class ServerProcess:
 
     def exit_report(self) -> str | None:
         """Describes how the server exited, or returns None while it runs."""
-        code = self._process.poll()
-        return None if code is None else f"exited with code {code}. {self.log_tail()}"
+        if (code := self._process.poll()) is None:
+            return None
+        self._output.drain()
+        return f"exited with code {code}. {self.log_tail()}"
 
     def stop(self) -> None:
         assert self._process.stdin
@@ -65,6 +71,7 @@ class ServerProcess:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
+        self._output.drain()
 
     def log_tail(self) -> str:
         with self._log.open("rb") as log:

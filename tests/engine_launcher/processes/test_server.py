@@ -80,3 +80,17 @@ def test_a_healthy_stranger_on_the_chosen_port_is_not_mistaken_for_the_engine(tm
 def test_a_given_port_that_is_taken_is_named(tmp_path, decoy):
     with pytest.raises(RolloutError, match=f"port {decoy}"):
         start(SERVER, tmp_path, port=decoy)
+
+
+def test_the_log_has_all_output_but_the_servers_keys(tmp_path):
+    # The key arrives in two pieces, and the last line has no end.
+    script = (
+        "import os, time; key = os.environ['FLAGS'].partition('=')[2]; os.write(1, b'\\xff key=' + key[:6].encode());"
+        "time.sleep(0.2); os.write(2, key[6:].encode() + b'\\nlast ' + os.environ['VLLM_API_KEY'].encode())"
+    )
+    command = Command(
+        [sys.executable, "-c", script], {"FLAGS": "--admin-api-key=admin-0123", "VLLM_API_KEY": "sk-4567890"}
+    )
+    with pytest.raises(RolloutError, match=r"last \[redacted\]$"):
+        start_server(lambda _: command, os.environ, tmp_path / "engine.log", 60)
+    assert (tmp_path / "engine.log").read_bytes() == b"\xff key=[redacted]\nlast [redacted]"
