@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import InputError, require_package
+from rollout.redaction.redactor import Redactor
 from rollout_cli.config.schema import LogSection
 
 Logger = Callable[[Mapping[str, Any]], None]
@@ -29,8 +30,9 @@ def open_loggers(section: LogSection, folder: Path, config: Mapping[str, Any], d
             loggers.append(stack.enter_context(_wandb(section.wandb_project, folder, config)))
 
         def log(metrics: Mapping[str, Any]) -> None:
+            numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
             for logger in loggers:
-                logger({name: value for name, value in metrics.items() if isinstance(value, int | float)})
+                logger(Redactor().data(numbers))
 
         yield log
 
@@ -66,7 +68,7 @@ def _wandb(project: str, folder: Path, config: Mapping[str, Any]) -> Iterator[Lo
             id=id_file.read_text(),
             resume="allow",
             dir=folder,
-            config=dict(config),
+            config=Redactor().data(config),
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:

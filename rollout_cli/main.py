@@ -173,6 +173,7 @@ def export(
 
     from rollout import best_chats, read_run
     from rollout.errors import InputError, require
+    from rollout.redaction.redactor import Redactor
     from rollout.runs.atomic import staged
     from rollout_cli.display import console
 
@@ -181,7 +182,7 @@ def export(
     require(chats, f"{run} has no finished conversation with a reward" + (" that high" * (min_reward is not None)))
     try:
         with staged(out) as partial, partial.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(chat) + "\n" for chat in chats)
+            file.writelines(json.dumps(chat) + "\n" for chat in Redactor(urls=False).data(chats))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
     console.print(f"Wrote {len(chats)} conversations to {out}")
