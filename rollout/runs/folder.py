@@ -15,8 +15,10 @@ from typing import Any, Self
 
 import tomli_w
 
-from rollout.errors import InputError, require
+from rollout.errors import InputError, require, warn_once
 from rollout.records import Group
+from rollout.redaction.keys import remember_keys_in
+from rollout.redaction.redactor import MARK, Redactor
 from rollout.runs.atomic import PARTIAL, delete, discard, require_lasting, staged, without_job_folder, writing
 from rollout.runs.identity import compare_identities
 
@@ -54,6 +56,7 @@ class RunFolder:
         self._metrics = self.path / METRICS_FILE
         self._checkpoints = self.path / "checkpoints"
         require_lasting(self.path)
+        remember_keys_in({"config": config, "identity": identity})
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             # A file, because on NFS a folder's lock holds only on one machine.
@@ -61,7 +64,7 @@ class RunFolder:
             self._release = weakref.finalize(self, os.close, descriptor)
             try:
                 self._lock(descriptor)
-                self._claim(json.loads(without_job_folder(json.dumps(identity))))
+                self._claim(json.loads(without_job_folder(json.dumps(Redactor().data(identity)))))
                 self.logs.mkdir(exist_ok=True)
                 self._config = config
                 if not (self.is_resumed and (self.path / "config.toml").exists()):
@@ -81,8 +84,13 @@ class RunFolder:
     def write_config(self, config: Mapping[str, Any] | None = None) -> None:
         """Saves the config. A resumed run calls this only if it has work left, so a finished one keeps its own."""
         self._config = config or self._config
-        with staged(self.path / "config.toml") as partial:
-            partial.write_text(tomli_w.dumps({"format": FORMAT, **_without_none(self._config)}), encoding="utf-8")
+        remember_keys_in(self._config)
+        path, given = self.path / "config.toml", {"format": FORMAT, **_without_none(self._config)}
+        text = tomli_w.dumps(Redactor().data(given))
+        if text != tomli_w.dumps(given):
+            warn_once(log, f"{path} has {MARK} in place of a key: put that back in a copy that starts another run")
+        with staged(path) as partial:
+            partial.write_text(text, encoding="utf-8")
 
     def write_tokenizer(self, tokenizer: Any) -> None:
         """Saves the tokenizer, so that the run's tokens can be read without its model."""
@@ -193,7 +201,9 @@ class RunFolder:
             earlier, hashes = dict(saved["settings"]), dict(saved.get("hashes", {}))
         except (json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
             raise InputError(f"{record} is damaged ({error!r}): choose another output folder") from None
-        differences, unsaved = compare_identities(earlier, identity)
+        # Earlier releases saved keys.
+        remember_keys_in(earlier)
+        differences, unsaved = compare_identities(Redactor().data(earlier), identity)
         require(
             not differences,
             f"{self.path} holds another run: {'; '.join(differences)}. Change that back, or choose another folder",
@@ -238,7 +248,7 @@ def _metrics_line(metrics: Mapping[str, Any]) -> bytes:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in metrics.items()
     }
-    return (json.dumps(finite) + "\n").encode()
+    return (Redactor().text(json.dumps(finite)) + "\n").encode()
 
 
 def _is_run_config(path: Path) -> bool:

@@ -2,7 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollout.errors import InputError
+from rollout.errors import InputError, warn_once
 from rollout.records import Group, Row, Trajectory, VersionSpan
+from rollout.redaction.redactor import MARK, Redactor
+from rollout.runs.checksum import BLANK_CHECKSUMS, seal
+from rollout.runs.parts import BATCH_ROWS, UNREADABLE, Part, Record, open_part
 from rollout.token_arrays import TOKEN_ARRAYS, arrays_of, as_keywords
+
+# A part is written a row group at a time. One ends with the record that brings it to this size, uncompressed.
+ROW_GROUP_BYTES = 1 << 22
+TOKEN_BYTES = 16
+TOKEN_COLUMNS = ("token_ids", "loss_mask", "logprobs", "versions", *TOKEN_ARRAYS)
 
 SCHEMA = pa.schema(
     [
@@ -49,47 +59,65 @@ SCHEMA = pa.schema(
     ]
 )
 
+log = logging.getLogger(__name__)
+
 
 def write_trajectories(path: Path, groups: Iterable[Group], step: int, split: str, drop_reason: str | None) -> None:
     """Writes one part. An episode that failed before its first turn gets a record with empty lists."""
-    records: list[dict[str, Any]] = []
-    rows: list[Row | None] = []
-    part = {"step": step, "split": split, "drop_reason": drop_reason}
-    for group in groups:
-        for trajectory in group:
-            episode = part | _episode_fields(trajectory)
-            episode_rows: Sequence[Row | None] = trajectory.rows or [None]
-            for index, row in enumerate(episode_rows):
-                records.append({**episode, "row": index, **(_row_fields(row) if row else {})})
-                rows.append(row)
-            if trajectory.messages:
-                records[-1]["messages"] = _as_json(list(trajectory.messages))
-            if trajectory.tools:
-                records[-1]["tools"] = _as_json(list(trajectory.tools))
-    table = pa.Table.from_pylist(records, SCHEMA)
-    for name, column in _token_columns(rows).items():
-        table = table.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), column)
-    pq.write_table(table, path, compression="zstd")
+    records = _records(groups, {"step": step, "split": split, "drop_reason": drop_reason})
+    # A row group is too small to repay a dictionary of its ids or logprobs.
+    with pq.ParquetWriter(path, SCHEMA, compression="zstd", use_dictionary=False, write_page_checksum=True) as writer:
+        for table in _row_groups(records):
+            writer.write_table(table)
+        writer.add_key_value_metadata(BLANK_CHECKSUMS)
+    seal(path)
 
 
 def read_trajectories(path: Path) -> list[Group]:
     """The groups of one part."""
+    return list(stream_trajectories(path))
+
+
+def stream_trajectories(path: Path) -> Iterator[Group]:
+    """Yields the groups of one part as it reads them, once the whole file has passed its checksum."""
     try:
-        table = pq.read_table(path)
-    except (OSError, pa.ArrowException) as error:
+        with open_part(path) as part:
+            part.verify()
+            yield from _read_groups(part)
+    except UNREADABLE as error:
         raise InputError(f"cannot read {path} ({error}): restore it, or remove it") from None
-    records = table.drop_columns(["token_ids", "loss_mask", "logprobs", "versions"]).to_pylist()
-    for index, record in enumerate(records):
-        record["required_arrays"] = [
-            table[name][index].values.to_numpy(zero_copy_only=False) for name in ("token_ids", "logprobs", "versions")
-        ]
-    groups: dict[str, Group] = {}
-    for (group_id, sample), rows in itertools.groupby(records, lambda record: (record["group_id"], record["sample"])):
-        groups.setdefault(group_id, []).append(_read_episode(group_id, sample, list(rows)))
-    return list(groups.values())
 
 
-def _read_episode(group_id: str, sample: int, records: list[dict[str, Any]]) -> Trajectory:
+def _read_groups(part: Part) -> Iterator[Group]:
+    # Counted, because a part that someone has sorted may have a group's episodes apart.
+    unread = Counter(part.columns("group_id")["group_id"])
+    begun: dict[str, Group] = {}
+    episodes = itertools.groupby(_read_records(part), lambda record: (record["group_id"], record["sample"]))
+    for (group_id, sample), found in episodes:
+        records = list(found)
+        begun.setdefault(group_id, []).append(_read_episode(group_id, sample, records))
+        unread[group_id] -= len(records)
+        while begun and not unread[first := next(iter(begun))]:
+            yield begun.pop(first)
+
+
+def _read_records(part: Part) -> Iterator[Record]:
+    for batch in part.batches(name for name in part.names if name != "loss_mask"):
+        per_token = {name: batch[name] for name in batch.schema.names if name in TOKEN_COLUMNS}
+        for index, record in enumerate(batch.drop_columns(list(per_token)).to_pylist()):
+            yield record | {name: _read_array(name, column[index]) for name, column in per_token.items()}
+
+
+def _read_array(name: str, saved: pa.ListScalar) -> np.ndarray | None:
+    """A copy, since a view would keep its whole batch in memory."""
+    if not saved.is_valid:
+        return None
+    if declared := TOKEN_ARRAYS.get(name):
+        return np.array(saved.values.fill_null(declared.fill).to_numpy(), declared.dtype)
+    return np.array(saved.values.to_numpy(zero_copy_only=False))
+
+
+def _read_episode(group_id: str, sample: int, records: list[Record]) -> Trajectory:
     last = records[-1]
     return Trajectory(
         group_id,
@@ -108,20 +136,16 @@ def _read_episode(group_id: str, sample: int, records: list[dict[str, Any]]) -> 
     )
 
 
-def _read_row(record: dict[str, Any]) -> Row:
-    token_ids, logprobs, versions = record["required_arrays"]
+def _read_row(record: Record) -> Row:
+    versions = record["versions"]
     edges = [0, *(np.flatnonzero(np.diff(versions)) + 1).tolist(), len(versions)]
     spans = (VersionSpan(int(versions[start]), start, end) for start, end in itertools.pairwise(edges))
     sampled = tuple(span for span in spans if span.version >= 0)
     # A part from an earlier release has no column for an array that was declared since.
-    arrays = {
-        name: np.array([declared.fill if value is None else value for value in values], declared.dtype)
-        for name, declared in TOKEN_ARRAYS.items()
-        if (values := record.get(name)) is not None
-    }
+    arrays = {name: array for name in TOKEN_ARRAYS if (array := record.get(name)) is not None}
     return Row(
-        token_ids,
-        logprobs,
+        record["token_ids"],
+        record["logprobs"],
         sampled,
         record["temperature"],
         record["text"],
@@ -133,7 +157,53 @@ def _read_row(record: dict[str, Any]) -> Row:
     )
 
 
-def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
+def _records(groups: Iterable[Group], shared: Record) -> Iterator[tuple[Record, Row | None]]:
+    """Yields the fields of each record but its per-token ones, and the row that has those."""
+    for_errors, for_data = Redactor(), Redactor(urls=False)
+    for trajectory in itertools.chain.from_iterable(groups):
+        error = trajectory.error and _storable(for_errors.text(trajectory.error))
+        episode = shared | _without_keys(_episode_fields(trajectory), for_data) | {"error": error}
+        rows: Sequence[Row | None] = trajectory.rows or [None]
+        for index, row in enumerate(rows):
+            fields = _row_fields(row) if row else {}
+            if index == len(rows) - 1:
+                fields["messages"] = _as_json(list(trajectory.messages)) if trajectory.messages else None
+                fields["tools"] = _as_json(list(trajectory.tools)) if trajectory.tools else None
+            yield {**episode, "row": index, **_without_keys(fields, for_data)}, row
+
+
+def _without_keys(fields: Record, redactor: Redactor) -> Record:
+    texts = {name: redactor.text(value) for name, value in fields.items() if isinstance(value, str)}
+    for name in (name for name, text in texts.items() if text != fields[name]):
+        warn_once(
+            log,
+            f"A key was in an episode's {name}, and is saved as {MARK} there. "
+            "If the model read or wrote it, the saved token ids still spell it: replace the key before you share them",
+        )
+    return fields | texts
+
+
+def _row_groups(records: Iterable[tuple[Record, Row | None]]) -> Iterator[pa.Table]:
+    waiting, size = [], 0
+    for record, row in records:
+        waiting.append((record, row))
+        size += sum(len(value) for value in record.values() if isinstance(value, str))
+        size += TOKEN_BYTES * len(row.token_ids) if row else 0
+        if size >= ROW_GROUP_BYTES or len(waiting) == BATCH_ROWS:
+            yield _table(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield _table(waiting)
+
+
+def _table(records: Sequence[tuple[Record, Row | None]]) -> pa.Table:
+    table = pa.Table.from_pylist([record for record, _ in records], SCHEMA)
+    for name, column in _token_columns([row for _, row in records]).items():
+        table = table.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), column)
+    return table
+
+
+def _episode_fields(trajectory: Trajectory) -> Record:
     return {
         "task_set": trajectory.task_set,
         "epoch": trajectory.epoch,
@@ -142,7 +212,6 @@ def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
         "task_id": trajectory.task_id,
         "task": _as_json(dict(trajectory.task)),
         "status": trajectory.status,
-        "error": trajectory.error and _storable(trajectory.error),
         "reward": trajectory.reward,
         "reward_parts": json.dumps(dict(trajectory.reward_parts)),
         "turn_rewards": [],
@@ -152,7 +221,7 @@ def _episode_fields(trajectory: Trajectory) -> dict[str, Any]:
     }
 
 
-def _row_fields(row: Row) -> dict[str, Any]:
+def _row_fields(row: Row) -> Record:
     return {
         "temperature": row.temperature,
         "text": _storable(row.text),
@@ -160,7 +229,6 @@ def _row_fields(row: Row) -> dict[str, Any]:
         "turn_rewards": row.turn_rewards,
         "turn_numbers": row.turn_numbers,
         "turn_ends": row.turn_ends,
-        **{name: np.ma.masked_array(array, ~row.loss_mask).tolist() for name, array in arrays_of(row).items()},
     }
 
 
@@ -177,7 +245,20 @@ def _token_columns(rows: Sequence[Row | None]) -> dict[str, Any]:
         "logprobs": pa.array(joined("logprobs", np.float32), mask=versions < 0),
         "versions": pa.array(versions),
     }
-    return {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
+    columns = {name: pa.ListArray.from_arrays(offsets, flat) for name, flat in values.items()}
+    return columns | {name: _declared_column(name, rows) for name in TOKEN_ARRAYS}
+
+
+def _declared_column(name: str, rows: Sequence[Row | None]) -> pa.Array:
+    """Null for a row without the array, and within a list where the model did not sample."""
+    kind = SCHEMA.field(name).type
+
+    def entry(row: Row | None) -> pa.Array:
+        if not row or (array := arrays_of(row).get(name)) is None:
+            return pa.nulls(1, kind)
+        return pa.ListArray.from_arrays([0, len(array)], pa.array(array, kind.value_type, mask=~row.loss_mask))
+
+    return pa.concat_arrays(list(map(entry, rows)))
 
 
 def _as_json(value: object) -> str:

@@ -21,11 +21,11 @@ RESCORE_CONCURRENCY = 256
 def read_run(
     folder: str | os.PathLike[str], *, split: str | None = None, steps: Container[int] | None = None
 ) -> Iterator[Group]:
-    """Yields the groups of a run, even an unfinished one, in order and a part at a time.
+    """Yields the groups of a run, even an unfinished one, in order and as it reads them.
 
     `split` is "train", "eval", "dropped" or "generate". By default, it is what the run trained on or generated.
     """
-    from rollout.runs.parquet import read_trajectories
+    from rollout.runs.parquet import stream_trajectories
 
     require(split is None or split in SPLITS, f"unknown split {split!r}. {suggest(split or '', SPLITS)}")
     parts = saved_parts(Path(folder))
@@ -35,7 +35,7 @@ def read_run(
         require("generate" not in map(part_split, chosen), f"{folder} was generated, and has no steps")
         chosen = [part for part in chosen if part_number(part) in steps]
     require(chosen, f"{folder} has no {split or 'training'} trajectories" + (f" of steps {steps}" if steps else ""))
-    return (group for part in chosen for group in read_trajectories(part))
+    return (group for part in chosen for group in stream_trajectories(part))
 
 
 async def rescore(groups: Iterable[Group], reward: Reward) -> list[Group]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from rollout.redaction.redactor import Redactor
 from rollout.runs.folder import metrics_lines
 
 Metrics = dict[str, float]
@@ -34,7 +35,8 @@ def read_history(folder: Path) -> tuple[list[Metrics], int]:
         lines = metrics_lines(folder)
     except OSError:
         return [], 0
-    parsed = [_numbers(line) for line in lines]
+    redactor = Redactor()
+    parsed = [_numbers(line, redactor) for line in lines]
     history = [metrics for metrics in parsed if "step" in metrics]
     return history, len(parsed) - len(history)
 
@@ -61,9 +63,9 @@ def _series_order(match: re.Match[str]) -> tuple[int, int]:
     return match.lastindex or 0, PHASES.index(name) if name in PHASES else len(PHASES)
 
 
-def _numbers(line: bytes) -> Metrics:
+def _numbers(line: bytes, redactor: Redactor) -> Metrics:
     try:
-        metrics = msgspec.json.decode(line, type=dict)
+        metrics = msgspec.json.decode(redactor.text(line.decode()), type=dict)
     except (msgspec.DecodeError, UnicodeError):
         return {}
     return {key: value for key, value in metrics.items() if type(value) in NUMBERS}

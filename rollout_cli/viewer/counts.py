@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import failure_cause
-from rollout_cli.viewer.parts import UNREADABLE, Part, open_part, run_starts
+from rollout.redaction.redactor import Redactor
+from rollout.runs.parts import UNREADABLE, Part, open_part, run_starts
 
 MAX_CAUSES = 100
 OTHER_CAUSES = "Other causes"
@@ -33,12 +34,22 @@ class RunCounter:
     def __init__(self) -> None:
         self._known: dict[Path, tuple[Stamp, PartCounts]] = {}
         self._examples: dict[str, str] = {}
+        self._reported: dict[Path, Stamp] = {}
         self._lock = threading.Lock()
+
+    def report_unreadable(self, path: Path) -> None:
+        """Notes damage that a reader of tokens found. Counting reads too little of a part to find all of it."""
+        self._reported[path] = stamp(path)
+
+    def reported(self) -> frozenset[tuple[Path, Stamp]]:
+        return frozenset(self._reported.copy().items())
 
     def count(self, path: Path) -> PartCounts | None:
         """The counts of one part, or None if it cannot be read."""
         with self._lock:
             current = stamp(path)
+            if self._reported.get(path) == current:
+                return None
             if path not in self._known or self._known[path][0] != current:
                 try:
                     with open_part(path) as part:
@@ -77,8 +88,9 @@ class RunCounter:
         counts.statuses.update(filter(None, columns["status"][episodes]))
         counts.dropped.update(filter(None, columns["drop_reason"][groups]))
         failed = (range(row, row + 1) for row in episodes.tolist() if columns["status"][row] not in ("ok", None))
+        redactor = Redactor()
         for (record,) in part.records(failed, ("status", "error")):
-            counts.causes[self._cause_of(record.get("error") or record["status"])] += 1
+            counts.causes[self._cause_of(redactor.text(record.get("error") or record["status"]))] += 1
         return counts
 
     def _cause_of(self, error: str) -> str:

@@ -1,11 +1,13 @@
 """Converts a group's records to the JSON that the page draws."""
 
+import bisect
 import itertools
 import json
 from collections.abc import Container
 from typing import Any
 
-from rollout_cli.viewer.parts import Record
+from rollout.redaction.redactor import MARK, Redactor
+from rollout.runs.parts import Record
 from rollout_cli.viewer.token_text import TokenText
 
 GROUP_COLUMNS = ("group_id", "step", "split", "drop_reason", "task_id", "task_set", "task")
@@ -17,6 +19,9 @@ COLUMNS = (*GROUP_COLUMNS, *EPISODE_COLUMNS, *ROW_COLUMNS, *TURN_COLUMNS, "rewar
 
 def describe_group(records: list[Record], passing: Container[int] | None, text: TokenText | None) -> dict[str, Any]:
     """Converts one group's records. `passing` has the samples that pass the filters, and None means all."""
+    # Again, for parts from earlier releases, and because a page is made to be shown.
+    redactor = Redactor()
+    records = [{n: redactor.text(v) if isinstance(v, str) else v for n, v in record.items()} for record in records]
     task = _parse(records[0].get("task"))
     fields = task if isinstance(task, dict) else {} if task is None else {"task": task}
     return {
@@ -24,20 +29,20 @@ def describe_group(records: list[Record], passing: Container[int] | None, text: 
         # As text, because JavaScript would round a long integer.
         "task_fields": [(name, _as_text(value)) for name, value in fields.items()],
         "episodes": [
-            {**_episode(list(rows), text), "passes": passing is None or sample in passing}
+            {**_episode(list(rows), text, redactor), "passes": passing is None or sample in passing}
             for sample, rows in itertools.groupby(records, lambda record: record.get("sample"))
         ],
     }
 
 
-def _episode(records: list[Record], text: TokenText | None) -> dict[str, Any]:
+def _episode(records: list[Record], text: TokenText | None, redactor: Redactor) -> dict[str, Any]:
     last = records[-1]
     reward_parts, messages = _parse(last.get("reward_parts")), _parse(last.get("messages"))
     return {
         **{name: last.get(name) for name in EPISODE_COLUMNS},
         "reward_parts": reward_parts if isinstance(reward_parts, dict) else {},
         "conversation": list(map(_message, messages)) if isinstance(messages, list) else [],
-        "rows": [_row(record, text) for record in records if record.get("token_ids") or record.get("text")],
+        "rows": [_row(record, text, redactor) for record in records if record.get("token_ids") or record.get("text")],
     }
 
 
@@ -48,15 +53,28 @@ def _message(message: Any) -> tuple[str, str]:
     return _as_text(message.get("role")), "\n".join(_as_text(value) for value in shown if value)
 
 
-def _row(record: Record, text: TokenText | None) -> dict[str, Any]:
+def _row(record: Record, text: TokenText | None, redactor: Redactor) -> dict[str, Any]:
     token_ids = record.get("token_ids") or []
     segments = _segments(record, len(token_ids))
+    pieces = text.pieces(token_ids, {segment["end"] for segment in segments}) if text else None
+    if pieces:
+        _hide_keys(token_ids, pieces, redactor)
     return {
         **{name: record.get(name) for name in ROW_COLUMNS},
         "logprobs": [value and float(f"{value:.5g}") for value in record.get("logprobs") or ()],
-        "pieces": text and text.pieces(token_ids, {segment["end"] for segment in segments}),
+        "pieces": pieces,
         "segments": segments,
     }
+
+
+def _hide_keys(token_ids: list[int | str], pieces: list[str | None], redactor: Redactor) -> None:
+    """Replaces the ids and the text of the tokens that spell a key, in place."""
+    spans = redactor.spans("".join(filter(None, pieces)))
+    ends = list(itertools.accumulate(len(piece or "") for piece in pieces)) if spans else []
+    for start, end in spans:
+        first, last = bisect.bisect_right(ends, start), bisect.bisect_left(ends, end)
+        token_ids[first : last + 1] = [MARK] * (last + 1 - first)
+        pieces[first : last + 1] = [*[None] * (last - first), MARK]
 
 
 def _segments(record: Record, length: int) -> list[dict[str, Any]]:

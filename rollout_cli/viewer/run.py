@@ -10,11 +10,12 @@ from typing import Any
 import msgspec
 
 from rollout.errors import require
+from rollout.redaction.redactor import Redactor
 from rollout.runs.folder import part_number, part_split, saved_parts
+from rollout.runs.parts import UNREADABLE, Record, open_part
 from rollout_cli.viewer.charts import CURVES, TIMES, charts, read_history
 from rollout_cli.viewer.counts import RunCounter, stamp
 from rollout_cli.viewer.groups import COLUMNS, describe_group
-from rollout_cli.viewer.parts import UNREADABLE, Record, open_part
 from rollout_cli.viewer.search import Filters, matching_groups
 from rollout_cli.viewer.token_text import TokenText, find_token_text
 
@@ -63,13 +64,13 @@ class Run:
                 parts = frozenset((entry.name, entry.inode()) for entry in entries if not entry.name.startswith("."))
         except OSError:
             parts = frozenset()
-        return {"metrics": str(stamp(self._metrics)), "parts": str(hash(parts))}
+        return {"metrics": str(stamp(self._metrics)), "parts": str(hash((parts, self.counter.reported())))}
 
     def overview(self) -> dict[str, Any]:
         history, damaged_lines = read_history(self.folder)
         return {
             "name": self.folder.name.encode(errors="replace").decode(),
-            "model": self._model(),
+            "model": Redactor().data(self._model()),
             "step": history[-1]["step"] if history else None,
             "curves": charts(history, CURVES),
             "times": charts(history, TIMES),
@@ -105,11 +106,12 @@ class Run:
                 with open_part(path) as part:
                     matches = matching_groups(part, filters)
                     spans = [span for span in matches if span.start >= first_row]
+                    if spans:
+                        part.verify()
                     for span, records in zip(spans, part.records(spans, COLUMNS), strict=True):
                         yield Cursor(path.name, span.start), records, matches[span]
             except UNREADABLE:
-                # The totals name it, if it is still there.
-                continue
+                self.counter.report_unreadable(path)
 
     def _model(self) -> str | None:
         try:

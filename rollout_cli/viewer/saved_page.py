@@ -9,9 +9,9 @@ import numpy as np
 
 from rollout.errors import InputError, require
 from rollout.runs.atomic import staged
+from rollout.runs.parts import UNREADABLE, open_part, run_starts, spans_from
 from rollout_cli.viewer.groups import COLUMNS, describe_group
 from rollout_cli.viewer.page import SIGNATURE, render_page
-from rollout_cli.viewer.parts import UNREADABLE, open_part, run_starts, spans_from
 from rollout_cli.viewer.run import Run
 
 MAX_EPISODES = 4000
@@ -28,11 +28,13 @@ def save_page(run: Run, target: Path) -> tuple[int, int]:
             f"{target} exists and was not written by `rollout view`: choose another file",
         )
         with staged(target) as partial:
-            totals, groups, size = run.totals(), [], 0
+            groups, size = [], 0
             for group in map(msgspec.json.encode, _evenly_spaced_groups(run)):
                 if size + len(group) <= MAX_BYTES:
                     groups.append(msgspec.Raw(group))
                     size += len(group)
+            # Last, so that they name the parts that turned out to be damaged.
+            totals = run.totals()
             saved = {"overview": run.overview(), "totals": totals, "groups": groups}
             partial.write_bytes(render_page(msgspec.json.encode(saved)))
     except OSError as error:
@@ -55,12 +57,13 @@ def _evenly_spaced_groups(run: Run) -> Iterator[dict[str, Any]]:
             continue
         try:
             with open_part(path) as part:
+                part.verify()
                 spans = spans_from(run_starts(part.columns("group_id")["group_id"]), part.rows)
                 # The run may have replaced the part with a shorter one since it was counted.
                 for records in part.records((spans[index] for index in indices if index < len(spans)), COLUMNS):
                     yield describe_group(records, None, text)
         except UNREADABLE:
-            continue
+            run.counter.report_unreadable(path)
 
 
 def _is_saved_page(path: Path) -> bool:

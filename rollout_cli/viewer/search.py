@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rollout_cli.viewer.parts import Part, run_starts, spans_from
+from rollout.runs.parts import Part, run_starts, spans_from
 
 PLAIN_COLUMNS = ("text", "error", "group_id", "task_set")
 JSON_COLUMNS = ("task", "messages")

@@ -6,10 +6,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout.errors import failure_cause
-from rollout_cli.viewer import counts, parts
+from rollout.runs import parts
+from rollout_cli.viewer import counts
 from rollout_cli.viewer.run import Cursor, Run
+from rollout_cli.viewer.saved_page import save_page
 from rollout_cli.viewer.search import Filters
-from tests.rollout_cli.viewer.runs import FILTER_CASES, episode, failure, ids, reply, row
+from tests.rollout_cli.viewer.runs import FILTER_CASES, episode, failure, ids, reply, row, saved_data
 
 
 def groups_of(writer, **filters):
@@ -130,3 +132,30 @@ def test_charts(filled):
     }
     phases = [list(series) for series in series_of(overview["times"]).values()]
     assert phases == [["generate", "train", "eval", "novel"], ["engine"]]
+
+
+def test_a_damaged_part_shows_no_tokens_and_is_named(filled, tmp_path):
+    path = filled.trajectories / "000001-train.parquet"
+    # In the letters that start the file, which neither a page's checksum nor the footer's covers.
+    path.write_bytes(b"Q" + path.read_bytes()[1:])
+    run = Run(filled.path)
+    revision = run.revision()
+    assert [group["group_id"] for group in run.page(Filters(), Cursor())["groups"]] == ["two", "lost", "held"]
+    assert run.totals()["unreadable"] == [path.name] and run.revision() != revision
+    save_page(Run(filled.path), tmp_path / "page.html")
+    saved = saved_data(tmp_path / "page.html")
+    assert (len(saved["groups"]), saved["totals"]["unreadable"]) == (3, [path.name])
+
+
+def test_a_page_shows_no_key_that_a_run_has_saved_not_even_as_tokens(writer, tmp_path, monkeypatch):
+    key = "sk-viewer-0123"
+    leaks = [episode("g", 0, f"é{key}!", prompt=f"Q {key}"), failure("g", 1, f"OSError: {key}")]
+    writer.write_part(1, "train", 1, [leaks])
+    writer.add_metrics({"step": 1, f"reward/{key}": 1})
+    monkeypatch.setenv("JUDGE_API_KEY", key)
+    save_page(Run(writer.path), tmp_path / "page.html")
+    assert key not in (tmp_path / "page.html").read_text()
+    (shown,) = saved_data(tmp_path / "page.html")["groups"][0]["episodes"][0]["rows"]
+    assert "".join(filter(None, shown["pieces"])) == "Q [redacted]é[redacted]!"
+    hidden = ["[redacted]"] * len(key)
+    assert shown["token_ids"] == [*ids("Q ").tolist(), *hidden, *ids("é").tolist(), *hidden, *ids("!").tolist()]

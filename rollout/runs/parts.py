@@ -3,44 +3,56 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from rollout.runs.checksum import Checksums
+
 Record = dict[str, Any]
 # A running job may move a part away at any time, and a copied folder may hold a broken one.
-UNREADABLE = (OSError, pa.ArrowException)
-BATCH_VALUES = 500_000
+UNREADABLE = (OSError, UnicodeError, pa.ArrowException)
+BATCH_BYTES = 1 << 21
 BATCH_ROWS = 1024
 
 
 class Part:
     """One open Parquet part. Reads from it are consistent, even if the run replaces the part meanwhile."""
 
-    def __init__(self, file: pq.ParquetFile) -> None:
-        self._file = file
-        self._names = set(file.schema_arrow.names)
-        self.rows: int = file.metadata.num_rows
-        row_groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+    def __init__(self, source: BinaryIO) -> None:
+        self._checksums = Checksums(source)
+        self._checksums.check_footer()
+        self._file = pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
+        self.names: list[str] = self._file.schema_arrow.names
+        self.rows: int = self._file.metadata.num_rows
+        self._row_groups = list(map(self._file.metadata.row_group, range(self._file.metadata.num_row_groups)))
+
+    @property
+    def tokens(self) -> int:
         # The longest column is one of those with a value for each token.
-        self.tokens: int = sum(
-            max(group.column(index).num_values for index in range(group.num_columns)) for group in row_groups
+        return sum(
+            max(group.column(index).num_values for index in range(group.num_columns)) for group in self._row_groups
         )
+
+    def verify(self) -> None:
+        """Checks the whole file. Without this, only the footer and the data of the pages that are read are checked."""
+        self._checksums.check_body()
 
     def columns(self, *names: str) -> dict[str, NDArray[Any]]:
         """Reads whole columns of short values. A column that the part lacks is all None."""
-        table = self._file.read([name for name in names if name in self._names], use_threads=False)
+        table = self._file.read([name for name in names if name in self.names], use_threads=False)
         return {
-            name: _as_array(table[name]) if name in self._names else np.full(self.rows, None, object) for name in names
+            name: _as_array(table[name]) if name in self.names else np.full(self.rows, None, object) for name in names
         }
 
     def batches(self, names: Iterable[str]) -> Iterator[pa.RecordBatch]:
-        size = max(1, min(BATCH_ROWS, BATCH_VALUES * self.rows // max(self.tokens, 1)))
-        present = [name for name in names if name in self._names]
-        yield from self._file.iter_batches(size, columns=present, use_threads=False)
+        present = [name for name in names if name in self.names]
+        for index, group in enumerate(self._row_groups):
+            size = max(1, min(BATCH_ROWS, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
+            yield from self._file.iter_batches(size, [index], present, use_threads=False)
 
     def records(self, spans: Iterable[range], names: Iterable[str]) -> Iterator[list[Record]]:
         """The records of each span of rows. Spans are in order, and nothing past the last one is read."""
@@ -58,8 +70,8 @@ class Part:
 
 @contextmanager
 def open_part(path: Path) -> Iterator[Part]:
-    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield Part(file)
+    with path.open("rb") as source:
+        yield Part(source)
 
 
 def run_starts(*keys: NDArray[Any]) -> NDArray[np.intp]:
