@@ -43,7 +43,7 @@ def arrays_of(record: Any) -> dict[str, Any]:
 
 
 def as_keywords(arrays: Mapping[str, T]) -> dict[str, Any]:
-    """The arguments that give a new `Row` or `Batch` these arrays."""
+    """The arguments that give a new `Row` these arrays."""
     fields = {name: array for name, array in arrays.items() if TOKEN_ARRAYS[name].is_field}
     return {**fields, "arrays": {name: array for name, array in arrays.items() if name not in fields}}
 

@@ -1,8 +1,9 @@
 """Trajectories as tensors."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rollout.errors import require
 from rollout.records import Group, Row, Trajectory
-from rollout.token_arrays import TOKEN_ARRAYS, arrays_of, as_keywords
+from rollout.token_arrays import TOKEN_ARRAYS, arrays_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,7 @@ class Batch:
     """One row for each training row, padded on the right and unshifted.
 
     Position t of every per-token tensor is about token t. Where `loss_mask` is false, `logprobs` holds 0 and
-    `versions` -1: these are padding, not values.
+    `versions` -1: these are padding, not values. A batch from `collate` pads each of them only when it is first read.
     """
 
     # [rows, tokens]
@@ -45,9 +46,126 @@ class Batch:
         return len(self.token_ids)
 
     def to(self, device: torch.device | str) -> "Batch":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
+        values = {known.name: getattr(self, known.name) for known in fields(self)}
+        moved: dict[str, Any] = {name: value.to(device) for name, value in values.items() if isinstance(value, Tensor)}
         return replace(self, **moved, arrays={name: tensor.to(device) for name, tensor in self.arrays.items()})
+
+
+def _padded_on_first_use(name: str) -> Any:
+    return cached_property(lambda batch: batch._pad(name))
+
+
+class _CollatedBatch(Batch):
+    """A batch that refers to its rows' own arrays, and pads a per-token field only when that is first read.
+
+    From then on the padded tensor is what counts, since its reader may change it.
+    """
+
+    _rows: Sequence[Row]
+    _pad_id: int
+
+    token_ids = _padded_on_first_use("token_ids")
+    attention_mask = _padded_on_first_use("attention_mask")
+    loss_mask = _padded_on_first_use("loss_mask")
+    logprobs = _padded_on_first_use("logprobs")
+    versions = _padded_on_first_use("versions")
+    turn_rewards = _padded_on_first_use("turn_rewards")
+    teacher_logprobs = _padded_on_first_use("teacher_logprobs")
+
+    @cached_property
+    def arrays(self) -> Mapping[str, Tensor]:  # type: ignore[override]
+        return {name: self._pad(name) for name in TOKEN_ARRAYS if name in self._rows[0].arrays}
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def to(self, device: torch.device | str) -> Batch:
+        # A copy by `dataclasses.replace` has no rows, and is like any other batch.
+        return self if "_rows" in vars(self) and torch.device(device).type == "cpu" else super().to(device)
+
+    def _pad(self, name: str) -> Tensor:
+        shape = len(self._rows), max(len(row.token_ids) for row in self._rows)
+        padding = {"token_ids": self._pad_id, "versions": -1}.get(name, 0)
+        padded = np.full(shape, padding, _row_values(self._rows[0], name).dtype)
+        for line, row in zip(padded, self._rows, strict=True):
+            line[: len(row.token_ids)] = _row_values(row, name)
+        return torch.from_numpy(padded)
+
+
+class Ragged:
+    """Reads any batch a row at a time, without padding it. The batch must be on the CPU.
+
+    Attributes:
+        masks: Each row's `loss_mask`, as long as the row.
+        sampled_tokens: How many of each row's tokens are in its mask.
+        shape: That of the batch's padded fields.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._rows: Sequence[Row] = vars(batch).get("_rows", ())
+        if (attention_mask := self._padded("attention_mask")) is not None:
+            self._lengths = [int(line.count_nonzero()) for line in attention_mask]
+            self.shape = tuple(attention_mask.shape)
+        else:
+            self._lengths = [len(row.token_ids) for row in self._rows]
+            self.shape = len(self._rows), max(self._lengths)
+        self.masks = [self.row("loss_mask", index).numpy().astype(np.bool_) for index in range(len(batch))]
+        counts = [np.count_nonzero(mask) for mask in self.masks]
+        self.sampled_tokens = torch.tensor(counts)
+        self._offsets = np.cumsum([0, *counts]).tolist()
+        self.has_teacher = vars(batch).get("teacher_logprobs", True) is not None
+
+    def row(self, name: str, index: int) -> Tensor:
+        """One row of the per-token field or array `name`."""
+        if (padded := self._padded(name)) is not None:
+            return padded[index, : self._lengths[index]]
+        return torch.from_numpy(_row_values(self._rows[index], name)[: self._lengths[index]])
+
+    def token_ids(self, index: int) -> np.ndarray:
+        """One row's ids, of any integer type. They are not copied, so they may be read-only."""
+        if self._padded("token_ids") is not None:
+            return self.row("token_ids", index).numpy()
+        return self._rows[index].token_ids[: self._lengths[index]]
+
+    def at_sampled(self, line: Tensor, index: int) -> Tensor:
+        """The entries of `line`, which may be padded, at the sampled tokens of row `index`."""
+        return line[: self._lengths[index]][torch.from_numpy(self.masks[index])]
+
+    def zeros(self) -> Tensor:
+        """A flat tensor with an entry for each sampled token, row after row."""
+        return torch.zeros(self._offsets[-1])
+
+    def span(self, index: int) -> slice:
+        """Where a row is in such a tensor."""
+        return slice(self._offsets[index], self._offsets[index + 1])
+
+    def _padded(self, name: str) -> Tensor | None:
+        """The tensor that the batch was made with, or has padded since."""
+        held = vars(self.batch)
+        return cast(Tensor | None, held.get(name, held.get("arrays", {}).get(name)))
+
+
+def _row_values(row: Row, name: str) -> np.ndarray:
+    """What a batch's per-token field or array holds for `row`, as a new array."""
+    match name:
+        case "token_ids":
+            return row.token_ids.astype(np.int64)
+        case "attention_mask":
+            return np.ones(len(row.token_ids), np.bool_)
+        case "loss_mask":
+            return row.loss_mask
+        case "versions":
+            return row.versions
+        case "logprobs":
+            return np.where(row.loss_mask, row.logprobs, 0).astype(np.float32, copy=False)
+        case "turn_rewards":
+            rewards = np.zeros(len(row.token_ids), np.float32)
+            for end, reward in zip(row.turn_ends, row.turn_rewards, strict=True):
+                if reward:
+                    rewards[end - 1] = reward
+            return rewards
+    return np.where(row.loss_mask, arrays_of(row)[name], 0).astype(TOKEN_ARRAYS[name].dtype, copy=False)
 
 
 def _reward_to_go(episode: Trajectory, row: Row) -> float:
@@ -80,36 +198,16 @@ def collate(groups: Iterable[Group], *, pad_id: int = 0) -> Batch:
     )
     group_ids = {name: index for index, name in enumerate(dict.fromkeys(e.group_id for e in episodes))}
 
-    lengths = np.array([len(row.token_ids) for row in rows])
-    attention_mask = np.arange(lengths.max()) < lengths[:, None]
-
-    def padded(values: list[np.ndarray], padding: int, dtype: type[np.generic]) -> Tensor:
-        array = np.full(attention_mask.shape, padding, dtype)
-        array[attention_mask] = np.concatenate(values)
-        return torch.from_numpy(array)
-
-    versions = padded([row.versions for row in rows], -1, np.int32)
-    loss_mask = versions >= 0
-    turn_rewards = torch.zeros(attention_mask.shape)
-    for index, row in enumerate(rows):
-        for end, reward in zip(row.turn_ends, row.turn_rewards, strict=True):
-            if reward:
-                turn_rewards[index, end - 1] = reward
-    optional = {
-        name: padded([arrays[name] for arrays in row_arrays], 0, TOKEN_ARRAYS[name].dtype).masked_fill_(~loss_mask, 0)
-        for name in names
-    }
-    return Batch(
-        token_ids=padded([row.token_ids for row in rows], pad_id, np.int64),
-        attention_mask=torch.from_numpy(attention_mask),
-        loss_mask=loss_mask,
-        logprobs=padded([row.logprobs for row in rows], 0, np.float32).masked_fill_(~loss_mask, 0),
-        versions=versions,
-        turn_rewards=turn_rewards,
+    batch = object.__new__(_CollatedBatch)
+    vars(batch).update(
+        {} if "teacher_logprobs" in names else {"teacher_logprobs": None},
+        # Without their text, which would travel to the trainer's workers.
+        _rows=[replace(row, text="") for row in rows],
+        _pad_id=pad_id,
         rewards=torch.tensor([episodes[owner].reward or 0 for owner in owners], dtype=torch.float32),
         rewards_to_go=torch.tensor([_reward_to_go(episode, row) for episode in episodes for row in episode.rows]),
         temperatures=torch.tensor([row.temperature for row in rows], dtype=torch.float32),
         group_index=torch.tensor([group_ids[episodes[owner].group_id] for owner in owners]),
         episode_index=torch.tensor(owners),
-        **as_keywords(optional),
     )
+    return batch

@@ -16,8 +16,9 @@ from rollout.runs.parquet import read_trajectories
 from tests.support.servers import engine_process
 from tests.support.trajectories import completion, episode, row
 from tests.trainer_bridge.ppo.test_trainer import new_trainer, record_gradients
-from trainer_bridge import RewardModel, Schedule, collate, train
-from trainer_bridge.algorithms.advantages import gae
+from trainer_bridge import RewardModel, Schedule, TrainerSpec, collate, train
+from trainer_bridge.algorithms.objective import Objective
+from trainer_bridge.batch import Ragged
 
 
 def two_turns(first_reward=None):
@@ -58,8 +59,10 @@ def test_an_episode_that_cannot_be_learned_from_fails_and_the_run_goes_on(embedd
 
 def test_a_turns_reward_reaches_only_the_tokens_up_to_that_turn():
     batch = collate([[episode(two_turns(first_reward=0.25)[0], reward=1.25)]])
-    _, returns = gae(batch.rewards, torch.zeros(1, 7), batch.loss_mask, 0.5, 1, batch.turn_rewards)
-    assert returns.tolist() == [[0, 0, 0.25, 0.5, 0, 0.5, 1]]
+    objective = Objective(TrainerSpec(model="m", algorithm="ppo", gamma=0.5, gae_lambda=1), None, None)
+    targets = objective.targets(Ragged(batch), torch.zeros(2, 4), None)
+    # The tool's token between the turns is not discounted over.
+    assert targets.estimates(0).returns.tolist() == [0.25, 0.5, 0.5, 1]
 
 
 def test_a_teacher_alone_draws_the_student_towards_it(embedded_url, tiny_model, other_model, tmp_path):

@@ -1,40 +1,44 @@
 """Advantage estimators: GAE, GRPO and RLOO, as pure functions of tensors."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 EPSILON = 1e-6
 
 
-def gae(
-    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float, turn_rewards: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimates and value targets, both shaped like `values` and 0 outside `mask`.
+def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """Generalised advantage estimates and value targets for one row.
 
-    Of a row's reward, `turn_rewards` arrive at their tokens, and the rest with its last sampled token. Tokens
-    outside `mask` are not steps: they are neither valued nor discounted over.
+    All four have an entry for each sampled token. Other tokens are not steps: they are neither valued nor
+    discounted over.
     """
-    advantages = torch.zeros_like(values)
-    # After the last token, the reward stands where the discounted value of the next state would.
-    token_rewards = torch.zeros_like(values) if turn_rewards is None else turn_rewards
-    future_value = rewards.to(values.dtype) - token_rewards.sum(1)
-    future_advantage = torch.zeros_like(future_value)
-    for position in reversed(mask.any(0).nonzero()[:, 0].tolist()):
-        sampled, value = mask[:, position], values[:, position]
-        advantage = token_rewards[:, position] + future_value - value + future_advantage
-        advantages[:, position] = advantage.where(sampled, 0)
-        future_value = (gamma * value).where(sampled, future_value)
-        future_advantage = (gamma * lam * advantage).where(sampled, future_advantage)
-    return advantages, (advantages + values).where(mask, 0)
+    value = values.numpy().astype(np.float64)
+    sums = rewards.numpy() - value
+    sums[:-1] += gamma * value[1:]
+    # Each pass doubles how many later steps a sum covers, so a row of 100,000 takes 17.
+    covered, decay = 1, gamma * lam
+    while covered < len(sums):
+        sums[:-covered] += decay * sums[covered:]
+        covered, decay = 2 * covered, decay * decay
+    advantages = torch.from_numpy(sums).to(values.dtype)
+    return advantages, advantages + values
 
 
-def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
-    """Normalises `advantages` to mean 0 and standard deviation 1 over `mask`. They are 0 outside it."""
-    whitened = torch.zeros_like(advantages)
-    whitened[mask] = _standardise(advantages[mask])
-    return whitened
+def whitening(parts: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+    """The function that gives all of `parts` together mean 0 and standard deviation 1. It holds one at a time."""
+    first, count, total, squares = None, 0, 0.0, 0.0
+    for part in filter(len, parts):
+        # As in `_centre`.
+        first = float(part[0]) if first is None else first
+        offsets = part.double() - first
+        count, total, squares = count + len(part), total + float(offsets.sum()), squares + float(offsets @ offsets)
+    mean = total / max(1, count)
+    deviation = math.sqrt(abs(squares - total * mean) / max(1, count - 1))
+    return lambda values: ((values.double() - (first or 0) - mean) / (deviation + EPSILON)).to(values.dtype)
 
 
 def grpo(rewards: Tensor, group_index: Tensor, episode_index: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """The training objective: the advantages and losses that a `TrainerSpec` selects, and their weighted sum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from rollout.errors import require
-from trainer_bridge.algorithms.advantages import gae, grpo, grpo_unnormalized, leave_one_out, whiten
+from trainer_bridge.algorithms.advantages import gae, grpo, grpo_unnormalized, leave_one_out, whitening
 from trainer_bridge.algorithms.losses import (
     clipped_policy_loss,
     clipped_value_loss,
@@ -15,7 +15,7 @@ from trainer_bridge.algorithms.losses import (
     kl_estimate,
     row_weights,
 )
-from trainer_bridge.batch import Batch
+from trainer_bridge.batch import Batch, Ragged
 from trainer_bridge.spec import TrainerSpec
 
 GROUP_ADVANTAGES = {"grpo": grpo, "grpo_unnormalized": grpo_unnormalized, "rloo": leave_one_out}
@@ -37,24 +37,38 @@ PolicyLoss = Callable[[SampledTokens], Tensor]
 
 
 class TokenSelection(Protocol):
-    """The sampled tokens of one microbatch. `rows` has each token's row in the batch."""
+    """The sampled tokens of one microbatch, in the order of `members`, which are its rows in the batch."""
 
-    rows: Tensor
+    members: list[int]
+    device: torch.device
 
-    def gather(self, per_token: Tensor) -> Tensor:
-        """This microbatch's entries of a tensor that is shaped like the batch."""
+    def token_rows(self) -> Tensor:
+        """Each token's row in the batch."""
+        ...
+
+    def gather(self, flat: Tensor) -> Tensor:
+        """This microbatch's entries of a tensor with one for each sampled token of the batch."""
         ...
 
 
-class Targets(NamedTuple):
-    """The tensors that stay fixed during a step, shaped like the batch."""
+class Estimates(NamedTuple):
+    """For the sampled tokens of one row. There are `returns` only where a value head is trained."""
 
-    batch: Batch
-    old_logprobs: Tensor
-    old_values: Tensor
     advantages: Tensor
-    returns: Tensor | None
+    returns: Tensor | None = None
+
+
+class Targets(NamedTuple):
+    """What stays fixed during a step. Each tensor has an entry for each sampled token.
+
+    A row's `estimates` are computed when a microbatch needs them: keeping them would cost as much again.
+    """
+
+    rows: Ragged
+    old_logprobs: Tensor
+    old_values: Tensor | None
     reference_logprobs: Tensor | None
+    estimates: Callable[[int], Estimates]
 
 
 class Objective:
@@ -64,50 +78,51 @@ class Objective:
         self._policy_loss = policy_loss or self._clipped
         self.needs_values = spec.algorithm == "ppo" and advantage is None
 
-    def targets(self, batch: Batch, old: Tensor, reference_logprobs: Tensor | None) -> Targets:
-        """Computes a step's advantages and returns.
+    def targets(self, rows: Ragged, old: Sequence[Tensor], reference_logprobs: Tensor | None) -> Targets:
+        """Prepares a step's advantages and returns.
 
-        `old` has the logprobs and values from before the step. Unless `needs_values`, it may be filled later.
+        `old` has the logprobs from before the step, and then any values. Unless `needs_values`, it may be filled later.
         """
-        spec, mask = self._spec, batch.loss_mask
-        returns = None
         if self.needs_values:
-            raw, returns = gae(batch.rewards_to_go, old[1], mask, spec.gamma, spec.gae_lambda, batch.turn_rewards)
-            advantages = whiten(raw, mask)
-        else:
-            advantages = self._advantages_without_values(batch).expand(mask.shape)
-        return Targets(batch, old[0], old[1], advantages, returns, reference_logprobs)
+            return Targets(rows, old[0], old[1], reference_logprobs, self._estimates_from_values(rows, old[1]))
+        return Targets(rows, old[0], None, reference_logprobs, self._estimates_without_values(rows))
 
-    def token_weights(self, batch: Batch, rows: list[int]) -> Tensor:
-        """Each token's loss weight in the minibatch of `rows`. Other rows get 0.
+    def token_weights(self, rows: Ragged, members: list[int]) -> Tensor:
+        """For each row, the loss weight of its tokens in the minibatch of `members`. Other rows get 0.
 
         They are normalised over the whole minibatch, so that no split into microbatches changes the result.
         """
-        weights = torch.zeros(len(batch))
-        weights[rows] = row_weights(batch.loss_mask[rows].sum(1), batch.episode_index[rows], self._spec.average)
-        return weights[:, None].expand(batch.loss_mask.shape)
+        weights, episodes = torch.zeros(len(rows.batch)), rows.batch.episode_index[members]
+        weights[members] = row_weights(rows.sampled_tokens[members], episodes, self._spec.average)
+        return weights
 
     def terms(self, outputs: Tensor, targets: Targets, micro_batch: TokenSelection) -> dict[str, Tensor]:
         """Computes each token's "loss", and the per-token metrics that are reported with it."""
-        spec, batch = self._spec, targets.batch
+        spec, rows = self._spec, targets.rows
+
+        def joined(parts: Iterable[Tensor | None]) -> Tensor:
+            return torch.cat([part for part in parts if part is not None]).to(micro_batch.device)
+
+        def sampled(name: str) -> Tensor:
+            return joined(rows.at_sampled(rows.row(name, row), row) for row in micro_batch.members)
+
         logprobs, values = outputs
-        old_logprobs, advantages = micro_batch.gather(targets.old_logprobs), micro_batch.gather(targets.advantages)
+        estimates = list(map(targets.estimates, micro_batch.members))
+        old_logprobs, advantages = micro_batch.gather(targets.old_logprobs), joined(row.advantages for row in estimates)
         terms = {"entropy": -old_logprobs}
-        if batch.teacher_logprobs is not None:
-            terms["teacher_kl"] = old_logprobs - micro_batch.gather(batch.teacher_logprobs)
+        if rows.has_teacher:
+            terms["teacher_kl"] = old_logprobs - sampled("teacher_logprobs")
             advantages = advantages - spec.teacher_coef * terms["teacher_kl"]
 
         unweighted = self._policy_loss(
-            SampledTokens(logprobs, old_logprobs, advantages, micro_batch.rows.to(logprobs.device))
+            SampledTokens(logprobs, old_logprobs, advantages, micro_batch.token_rows().to(logprobs.device))
         )
         require(
             isinstance(unweighted, Tensor) and unweighted.shape == logprobs.shape,
             "policy_loss must return a tensor with one loss for each token: the trainer averages them",
         )
         # The clip stays around the trainer's own old policy, however old the samples are.
-        weights = importance_weights(
-            old_logprobs, micro_batch.gather(batch.logprobs), spec.correction, spec.correction_limit
-        )
+        weights = importance_weights(old_logprobs, sampled("logprobs"), spec.correction, spec.correction_limit)
         change = (logprobs - old_logprobs).expm1()
         loss = weights * unweighted
         terms |= {
@@ -115,8 +130,8 @@ class Objective:
             "importance_weight": weights,
             "clip_fraction": (change < -spec.clip) | (change > (spec.clip_high or spec.clip)),
         }
-        if targets.returns is not None:
-            old_values, returns = micro_batch.gather(targets.old_values), micro_batch.gather(targets.returns)
+        if targets.old_values is not None:
+            old_values, returns = micro_batch.gather(targets.old_values), joined(row.returns for row in estimates)
             terms["value_loss"] = clipped_value_loss(values, old_values, returns, spec.value_clip)
             loss = loss + spec.value_coef * terms["value_loss"]
         if targets.reference_logprobs is not None:
@@ -128,16 +143,35 @@ class Objective:
                 loss = loss + spec.kl_coef * terms["kl"]
         return {"loss": loss, **terms}
 
-    def _advantages_without_values(self, batch: Batch) -> Tensor:
+    def _estimates_from_values(self, rows: Ragged, values: Tensor) -> Callable[[int], Estimates]:
+        def raw(row: int) -> tuple[Tensor, Tensor]:
+            turn_rewards = rows.row("turn_rewards", row).double()
+            rewards = rows.at_sampled(turn_rewards, row)
+            # What the turns were not given arrives with the last sampled token.
+            rewards[-1:] += rows.batch.rewards_to_go[row] - turn_rewards.sum()
+            return gae(rewards, values[rows.span(row)], self._spec.gamma, self._spec.gae_lambda)
+
+        whiten = whitening(raw(row)[0] for row in range(len(rows.batch)))
+
+        def estimates(row: int) -> Estimates:
+            advantages, returns = raw(row)
+            return Estimates(whiten(advantages), returns)
+
+        return estimates
+
+    def _estimates_without_values(self, rows: Ragged) -> Callable[[int], Estimates]:
+        batch = rows.batch
         if self._advantage is None:
-            built_in = GROUP_ADVANTAGES[self._spec.algorithm]
-            return built_in(batch.rewards, batch.group_index, batch.episode_index)[:, None]
-        advantages, shapes = self._advantage(batch), (tuple(batch.rewards.shape), tuple(batch.loss_mask.shape))
-        require(
-            isinstance(advantages, Tensor) and advantages.shape in shapes,
-            f"advantage must return a tensor of shape {shapes[0]}, for the rows, or {shapes[1]}, for their tokens",
-        )
-        return advantages.detach().float().reshape(len(batch), -1)
+            advantages = GROUP_ADVANTAGES[self._spec.algorithm](batch.rewards, batch.group_index, batch.episode_index)
+        else:
+            advantages, shapes = self._advantage(batch), (tuple(batch.rewards.shape), rows.shape)
+            require(
+                isinstance(advantages, Tensor) and advantages.shape in shapes,
+                f"advantage must return a tensor of shape {shapes[0]}, for the rows, or {shapes[1]}, for their tokens",
+            )
+        # A view, which repeats a row's number without taking memory.
+        lines = advantages.detach().cpu().float().reshape(len(batch), -1).expand(rows.shape)
+        return lambda row: Estimates(rows.at_sampled(lines[row], row))
 
     def _clipped(self, tokens: SampledTokens) -> Tensor:
         spec = self._spec

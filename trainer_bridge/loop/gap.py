@@ -1,44 +1,66 @@
 """Metrics of the mismatch between the engines' logprobs and the trainer's, from rounding and from staleness."""
 
-import numpy as np
-from torch import Tensor
+from collections.abc import Iterable, Iterator
 
-from rollout.errors import require
-from trainer_bridge.batch import Batch
+import numpy as np
+
+from trainer_bridge.batch import Batch, Ragged
+from trainer_bridge.trainer import StepResult, logprob_rows
 
 RATIO_BAND = 0.1
 RATIO_QUANTILES = {"min": 0, "p01": 0.01, "p99": 0.99, "max": 1}
+CHUNK_TOKENS = 1 << 18
 
 
-def logprob_gap(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[str, float | None]:
+def logprob_gap(batch: Batch, result: StepResult, version: int) -> dict[str, float | None]:
     """Metrics of the logprob gap on tokens sampled from `version`, the trainer's current one.
 
     They use absolute differences, since signed errors would cancel.
     """
-    require(
-        trainer_logprobs.shape == batch.logprobs.shape,
-        f"StepResult.logprobs has shape {tuple(trainer_logprobs.shape)}: "
-        f"it must be unshifted, with the batch's shape {tuple(batch.logprobs.shape)}",
-    )
-    log_ratio = (trainer_logprobs.detach().cpu().float() - batch.logprobs)[batch.versions == version].numpy()
+    rows = Ragged(batch)
+    current = (ratios[versions == version] for ratios, versions in _log_ratios(rows, result))
+    log_ratio = _joined(current, rows)
     if not len(log_ratio):
         return {"logprob_gap": None}
-    gap = np.abs(log_ratio)
+    chunks = np.array_split(log_ratio, len(log_ratio) // CHUNK_TOKENS + 1)
+    out_of_band = sum(np.count_nonzero(np.abs(np.expm1(chunk)) > RATIO_BAND) for chunk in chunks)
+    gap = np.abs(log_ratio, out=log_ratio)
     return {
         "logprob_gap": float(gap.mean()),
-        "logprob_gap_p99": float(np.quantile(gap, 0.99)),
+        "logprob_gap_p99": float(np.quantile(gap, 0.99, overwrite_input=True)),
         "logprob_gap_max": float(gap.max()),
-        "ratio_out_of_band": float((np.abs(np.expm1(log_ratio)) > RATIO_BAND).mean()),
+        "ratio_out_of_band": float(out_of_band / len(gap)),
     }
 
 
-def staleness(batch: Batch, trainer_logprobs: Tensor, version: int) -> dict[str, float]:
+def staleness(batch: Batch, result: StepResult, version: int) -> dict[str, float]:
     """Metrics over all sampled tokens: their age in versions, and the trainer's probability over the engine's."""
-    ages = (version - batch.versions[batch.loss_mask]).numpy()
-    log_ratio = (trainer_logprobs.detach().cpu().float() - batch.logprobs)[batch.loss_mask].numpy()
-    quantiles = np.exp(np.quantile(log_ratio, list(RATIO_QUANTILES.values())).astype(np.float64))
+    rows, total_age, oldest = Ragged(batch), 0, []
+    for index, mask in enumerate(rows.masks):
+        if len(ages := version - rows.row("versions", index).numpy()[mask]):
+            total_age += int(ages.sum())
+            oldest.append(int(ages.max()))
+    log_ratio = _joined((ratios for ratios, _ in _log_ratios(rows, result)), rows)
+    quantiles = np.quantile(log_ratio, list(RATIO_QUANTILES.values()), overwrite_input=True)
+    ratios = np.exp(quantiles.astype(np.float64))
     return {
-        "staleness": float(ages.mean()),
-        "staleness_max": int(ages.max()),
-        **{f"ratio_{name}": float(value) for name, value in zip(RATIO_QUANTILES, quantiles, strict=True)},
+        "staleness": total_age / len(log_ratio),
+        "staleness_max": max(oldest),
+        **{f"ratio_{name}": float(value) for name, value in zip(RATIO_QUANTILES, ratios, strict=True)},
     }
+
+
+def _log_ratios(rows: Ragged, result: StepResult) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields, for each row's sampled tokens, the trainer's logprobs minus the engine's, and their versions."""
+    for index, (line, mask) in enumerate(zip(logprob_rows(result, rows), rows.masks, strict=True)):
+        log_ratio = line[: len(mask)] - rows.row("logprobs", index)
+        yield log_ratio.numpy()[mask], rows.row("versions", index).numpy()[mask]
+
+
+def _joined(parts: Iterable[np.ndarray], rows: Ragged) -> np.ndarray:
+    """Concatenates values of sampled tokens, without holding them twice."""
+    joined, end = np.empty(int(rows.sampled_tokens.sum()), np.float32), 0
+    for part in parts:
+        joined[end : end + len(part)] = part
+        end += len(part)
+    return joined[:end]

@@ -228,8 +228,8 @@ class _Run:
             saving.result()
             self._unsaved = Progress(self._step, stream.position)
             self._metrics |= result.metrics
-            self._metrics |= logprob_gap(batch, result.logprobs, self._step - 1)
-            self._metrics |= staleness(batch, result.logprobs, self._step - 1)
+            self._metrics |= logprob_gap(batch, result, self._step - 1)
+            self._metrics |= staleness(batch, result, self._step - 1)
         if result.metrics.get("skipped"):
             log.warning("Step %d: an update was skipped, because its gradients were not finite", self._step)
         gap = self._metrics["logprob_gap"]

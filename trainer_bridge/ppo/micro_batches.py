@@ -1,11 +1,13 @@
 """Splits a minibatch into the microbatches that one worker runs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainer_bridge.algorithms.balance import Routing
-from trainer_bridge.batch import Batch
+from trainer_bridge.batch import Ragged
 from trainer_bridge.ppo.packing import in_rounds, positions_spent, split_packed, split_padded
 from trainer_bridge.ppo.policy import Policy, PolicyOutput, Sample
 from trainer_bridge.ppo.worker_group import WorkerGroup
@@ -18,44 +20,56 @@ IDLE = {0: Sample(np.zeros(2, np.int64), np.zeros(2, np.bool_), 1.0)}
 class MicroBatch:
     """The rows of one forward pass. Its results are flat: one entry for each sampled token, in row order."""
 
-    def __init__(self, batch: Batch, samples: dict[int, Sample], device: torch.device) -> None:
-        self._samples = samples or IDLE
-        self._device = device
-        rows = torch.tensor(list(samples), dtype=torch.int64)
-        index, self._positions = batch.loss_mask[rows].nonzero(as_tuple=True)
-        # Each token's row in the batch.
-        self.rows = rows[index]
+    def __init__(self, rows: Ragged, samples: dict[int, Sample], device: torch.device) -> None:
+        self.members = list(samples)
+        self.device = device
+        self._rows = rows
+        self._samples = samples
 
     def run(self, policy: Policy) -> PolicyOutput:
-        output: PolicyOutput = policy(self._samples)
-        if output.routing and self._samples is IDLE:
+        samples = {row: own._replace(token_ids=own.token_ids.astype(np.int64)) for row, own in self._samples.items()}
+        output: PolicyOutput = policy(samples or IDLE)
+        if output.routing and not samples:
             # An idle worker's tokens are no part of the batch.
             return output._replace(routing=Routing(*(0 * sums for sums in output.routing)))
         return output
 
-    def gather(self, per_token: Tensor) -> Tensor:
-        return per_token[self.rows, self._positions].to(self._device)
+    def token_rows(self) -> Tensor:
+        """Each token's row in the batch."""
+        members = torch.tensor(self.members, dtype=torch.int64)
+        return members.repeat_interleave(self._rows.sampled_tokens[members])
 
-    def scatter(self, output: PolicyOutput, per_token: Tensor) -> None:
-        per_token[..., self.rows, self._positions] = output.per_token.detach().cpu()
+    def gather(self, flat: Tensor) -> Tensor:
+        """This microbatch's entries of a tensor with one for each sampled token of the batch."""
+        return torch.cat([flat[self._rows.span(row)] for row in self.members]).to(self.device)
+
+    def scatter(self, output: PolicyOutput, targets: Sequence[Tensor]) -> None:
+        """Writes the logprobs into the first of such tensors, and the values into the second, if there is one."""
+        computed, start = output.per_token.detach().cpu(), 0
+        for span in map(self._rows.span, self.members):
+            end = start + span.stop - span.start
+            for flat, source in zip(targets, computed, strict=False):
+                flat[span] = source[start:end]
+            start = end
 
 
 class Minibatch:
     """The rows of one optimizer step. `micro_batches` are this worker's, and the rest is the same on every worker."""
 
     def __init__(
-        self, batch: Batch, rows: list[int], spec: TrainerSpec, worker_group: WorkerGroup, packs: bool
+        self, rows: Ragged, members: list[int], spec: TrainerSpec, worker_group: WorkerGroup, packs: bool
     ) -> None:
-        self.rows = rows
-        samples = {row: _sample(batch, row) for row in rows}
+        self.members = members
+        temperatures = rows.batch.temperatures.tolist()
+        samples = {row: Sample(rows.token_ids(row), rows.masks[row], temperatures[row]) for row in members}
         inputs = {row: sample.token_ids[:-1] for row, sample in samples.items()}
-        if packs and rows:
+        if packs and members:
             plans = split_packed(inputs, spec.micro_batch_tokens, worker_group.size, spec.share_prefixes)
         else:
             plans = split_padded(inputs, spec.micro_batch_tokens, worker_group.size)
         rounds = in_rounds(plans, worker_group.size)
         self.micro_batches = [
-            MicroBatch(batch, {row: samples[row] for row in in_round[worker_group.rank].rows}, worker_group.device)
+            MicroBatch(rows, {row: samples[row] for row in in_round[worker_group.rank].rows}, worker_group.device)
             for in_round in rounds
         ]
         self._tokens = sum(map(len, inputs.values()))
@@ -67,9 +81,3 @@ class Minibatch:
             "positions_wasted": 1 - self._needed / self._spent,
             "positions_shared": 1 - self._needed / self._tokens,
         }
-
-
-def _sample(batch: Batch, row: int) -> Sample:
-    length = int(batch.attention_mask[row].sum())
-    token_ids, mask = batch.token_ids[row, :length].numpy(), batch.loss_mask[row, :length].numpy()
-    return Sample(token_ids, mask, float(batch.temperatures[row]))

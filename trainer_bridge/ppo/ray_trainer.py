@@ -1,5 +1,6 @@
 """The built-in trainer in Ray actors with their own resources."""
 
+import copy
 import os
 import sys
 import tempfile
@@ -135,7 +136,8 @@ class RayTrainer:
         self._cleanup.close()
 
     def step(self, batch: Batch) -> StepResult:
-        return cast(StepResult, self._call("step", batch, allocates=True))
+        # Its arrays lie in Ray's object store, which the result may outlive.
+        return copy.deepcopy(cast(StepResult, self._call("step", batch, allocates=True)))
 
     def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
         return cast(list[float], self._call("logprobs", token_ids, temperature))

@@ -19,7 +19,7 @@ from rollout.sampling import derive_seed
 from rollout.transformers_models import remove_towers
 from trainer_bridge.algorithms.balance import balance_for
 from trainer_bridge.algorithms.objective import Advantage, Objective, PolicyLoss, Targets
-from trainer_bridge.batch import Batch
+from trainer_bridge.batch import Batch, Ragged
 from trainer_bridge.ppo.export import Exporter
 from trainer_bridge.ppo.lora import Adapter
 from trainer_bridge.ppo.micro_batches import MicroBatch, Minibatch
@@ -28,7 +28,7 @@ from trainer_bridge.ppo.policy import Policy, PolicyOutput, Sample, read_model
 from trainer_bridge.ppo.policy_files import VALUE_HEAD_FILE, PolicyFiles
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
-from trainer_bridge.trainer import StepResult
+from trainer_bridge.trainer import StepResult, ragged_result
 
 OPTIMIZER_FILE = "trainer/optimizer.safetensors"
 STATE_FILE = "trainer/state.json"
@@ -80,31 +80,33 @@ class PPOTrainer:
 
     def step(self, batch: Batch) -> StepResult:
         require(bool((batch.temperatures > 0).all()), "greedy samples cannot be trained on: raise the temperature")
-        batch = batch.to("cpu")
-        self.policy.check_length(int(batch.attention_mask.sum(1).max()))
-        first, *later = (self._minibatch(batch, rows) for rows in self._draw_minibatches(batch))
-        others = self._minibatch(batch, sorted(set(range(len(batch))) - set(first.rows))).micro_batches
+        rows = Ragged(batch.to("cpu"))
+        self.policy.check_length(max(map(len, rows.masks)))
+        first, *later = (self._minibatch(rows, members) for members in self._draw_minibatches(rows.batch))
+        others = self._minibatch(rows, sorted(set(range(len(batch))) - set(first.members))).micro_batches
         with self._loaded():
-            reference = self._reference_logprobs(batch, [*first.micro_batches, *others]) if self._tracks_kl else None
+            reference = self._reference_logprobs(rows, [*first.micro_batches, *others]) if self._tracks_kl else None
             choices = self._expert_choices(first)
             # The first minibatch sees the old weights anyway, so its forward passes also give its old logprobs.
             if self._objective.needs_values:
                 # But GAE needs every value before the first gradient, and only one microbatch's graph is kept.
-                old = self._evaluate(self.policy, batch, [*first.micro_batches[1:], *others])
+                old = [rows.zeros(), rows.zeros()]
+                self._evaluate(self.policy, [*first.micro_batches[1:], *others], old)
                 first.micro_batches[0].scatter(first_outputs := first.micro_batches[0].run(self.policy), old)
-                self._worker_group.all_reduce(old)
-                targets = self._objective.targets(batch, old, reference)
+                for flat in old:
+                    self._worker_group.all_reduce(flat)
+                targets = self._objective.targets(rows, old, reference)
                 results = [self._update(first, targets, choices, first_outputs=first_outputs)]
             else:
-                old = self._evaluate(self.policy, batch, others)
-                targets = self._objective.targets(batch, old, reference)
+                old = [rows.zeros()]
+                self._evaluate(self.policy, others, old)
+                targets = self._objective.targets(rows, old, reference)
                 results = [self._update(first, targets, choices, record_in=old)]
-                self._worker_group.all_reduce(old)
+                self._worker_group.all_reduce(old[0])
             results += [self._update(minibatch, targets, self._expert_choices(minibatch)) for minibatch in later]
         self._steps += 1
-        return StepResult(
-            old[0].clone(), {name: float(np.mean([result[name] for result in results])) for name in results[0]}
-        )
+        metrics = {name: float(np.mean([result[name] for result in results])) for name in results[0]}
+        return ragged_result(rows, old[0], metrics)
 
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
@@ -151,20 +153,19 @@ class PPOTrainer:
             for chunk in np.array_split(np.arange(len(episodes)), min(self.spec.minibatches, len(episodes))):
                 yield [row for episode in chunk for row in episodes[episode]]
 
-    def _minibatch(self, batch: Batch, rows: list[int]) -> Minibatch:
-        return Minibatch(batch, rows, self.spec, self._worker_group, self.policy.packs)
+    def _minibatch(self, rows: Ragged, members: list[int]) -> Minibatch:
+        return Minibatch(rows, members, self.spec, self._worker_group, self.policy.packs)
 
     @torch.no_grad()
-    def _evaluate(self, policy: Policy, batch: Batch, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        """Computes logprobs and values for this worker's `micro_batches`, each shaped like the batch."""
-        outputs = torch.zeros(2, *batch.token_ids.shape)
+    def _evaluate(self, policy: Policy, micro_batches: Sequence[MicroBatch], outputs: Sequence[Tensor]) -> None:
+        """Fills in the logprobs of this worker's `micro_batches`, and their values if there are two `outputs`."""
         for micro_batch in micro_batches:
             micro_batch.scatter(micro_batch.run(policy), outputs)
-        return outputs
 
-    def _reference_logprobs(self, batch: Batch, micro_batches: Sequence[MicroBatch]) -> Tensor:
+    def _reference_logprobs(self, rows: Ragged, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        logprobs = rows.zeros()
         with self._adapter.disabled() if self._adapter else nullcontext():
-            logprobs = self._evaluate(self._reference or self.policy, batch, micro_batches)[0]
+            self._evaluate(self._reference or self.policy, micro_batches, [logprobs])
         self._worker_group.all_reduce(logprobs)
         return logprobs
 
@@ -187,22 +188,23 @@ class PPOTrainer:
         targets: Targets,
         expert_choices: Tensor | None,
         first_outputs: PolicyOutput | None = None,
-        record_in: Tensor | None = None,
+        record_in: Sequence[Tensor] = (),
     ) -> dict[str, float]:
         """Takes one optimizer step on the minibatch's mean loss, however its rows are split up."""
-        token_weights = self._objective.token_weights(targets.batch, minibatch.rows)
+        token_weights = self._objective.token_weights(targets.rows, minibatch.members)
         means: dict[str, float] = defaultdict(float)
         try:
             for index, micro_batch in enumerate(minibatch.micro_batches):
                 outputs = micro_batch.run(self.policy) if index or first_outputs is None else first_outputs
-                if record_in is not None:
+                if record_in:
                     micro_batch.scatter(outputs, record_in)
+                token_rows = micro_batch.token_rows()
                 terms = (
                     self._objective.terms(outputs.per_token, targets, micro_batch)
-                    if len(micro_batch.rows)
+                    if len(token_rows)
                     else {"loss": outputs.per_token[0]}
                 )
-                weights = micro_batch.gather(token_weights)
+                weights = token_weights[token_rows].to(micro_batch.device)
                 loss = (terms["loss"] * weights).sum()
                 if (balance := self.policy.balance) and outputs.routing and expert_choices is not None:
                     imbalance = balance.loss(outputs.routing.probabilities, expert_choices)

@@ -7,7 +7,7 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from trainer_bridge.algorithms.advantages import gae, grpo, grpo_unnormalized, leave_one_out, whiten
+from trainer_bridge.algorithms.advantages import gae, grpo, grpo_unnormalized, leave_one_out, whitening
 from trainer_bridge.algorithms.losses import (
     clipped_policy_loss,
     clipped_value_loss,
@@ -17,24 +17,40 @@ from trainer_bridge.algorithms.losses import (
 )
 
 
-def test_gae_skips_tokens_that_the_model_did_not_sample():
-    # Row 0 has the deltas 0.9 * 0.2 - 0.5 = -0.32, 0.9 * 0.4 - 0.2 = 0.16 and 1 - 0.4 = 0.6, and gamma * lambda
+def test_gae_on_paper():
+    # The deltas are 0.9 * 0.2 - 0.5 = -0.32, 0.9 * 0.4 - 0.2 = 0.16 and 1 - 0.4 = 0.6, and gamma * lambda
     # is 0.45. So the advantages are 0.6, 0.16 + 0.45 * 0.6 = 0.43 and -0.32 + 0.45 * 0.43 = -0.1265.
-    values = tensor([[9, 0.5, 9, 0.2, 0.4], [9, 0.25, 9, 9, 9]])
-    mask = tensor([[0, 1, 0, 1, 1], [0, 1, 0, 0, 0]]).bool()
-    advantages, returns = gae(tensor([1.0, -1.0]), values, mask, gamma=0.9, lam=0.5)
-    assert_close(advantages, tensor([[0, -0.1265, 0, 0.43, 0.6], [0, -1.25, 0, 0, 0]]))
-    assert_close(returns, tensor([[0, 0.3735, 0, 0.63, 1], [0, -1, 0, 0, 0]]))
+    advantages, returns = gae(tensor([0.0, 0, 1]), tensor([0.5, 0.2, 0.4]), gamma=0.9, lam=0.5)
+    assert_close(advantages, tensor([-0.1265, 0.43, 0.6]))
+    assert_close(returns, tensor([0.3735, 0.63, 1]))
 
 
 def test_gae_at_lambda_one_is_the_discounted_reward():
-    values = torch.randn(1, 4, generator=torch.Generator().manual_seed(0))
-    _, returns = gae(tensor([8.0]), values, torch.ones(1, 4).bool(), gamma=0.5, lam=1.0)
-    assert_close(returns, tensor([[1.0, 2, 4, 8]]))
+    values = torch.randn(4, generator=torch.Generator().manual_seed(0))
+    _, returns = gae(tensor([0.0, 0, 0, 8]), values, gamma=0.5, lam=1.0)
+    assert_close(returns, tensor([1.0, 2, 4, 8]))
 
 
-def test_whitening_looks_only_inside_the_mask():
-    assert_close(whiten(tensor([[1.0, 99, 2, 3]]), tensor([[1, 0, 1, 1]]).bool()), tensor([[-1.0, 0, 0, 1]]))
+@pytest.mark.parametrize("length", [0, 1, 2, 64, 65, 1000])
+@pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.999, 0.99), (1, 0), (0, 1)])
+def test_gae_is_the_textbook_recurrence(length, gamma, lam):
+    rewards, values = torch.randn(2, length, generator=torch.Generator().manual_seed(0))
+    expected, advantage, next_value = [], 0.0, 0.0
+    for reward, value in zip(rewards.tolist()[::-1], values.tolist()[::-1], strict=True):
+        advantage, next_value = reward + gamma * next_value - value + gamma * lam * advantage, value
+        expected.append(advantage)
+    assert_close(gae(rewards, values, gamma, lam)[0], tensor(expected[::-1]))
+
+
+def test_whitening_is_over_all_parts_together():
+    whiten = whitening([tensor([]), tensor([1001.0]), tensor([1002.0, 1003])])
+    assert_close(whiten(tensor([1001.0, 1002, 1003])), tensor([-1.0, 0, 1]))
+
+
+@pytest.mark.parametrize("count", [1, 7])
+def test_equal_advantages_are_whitened_to_exactly_0(count):
+    values = torch.full([count], 0.35)
+    assert whitening([values, values[1:]])(values).tolist() == [0] * count
 
 
 def test_grpo_standardises_episodes_within_their_groups():

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from engine_launcher.conformance.models import Reference
 from rollout import BlockingClient, Sampling
 from trainer_bridge import collate, to_verl
-from trainer_bridge.algorithms.advantages import gae, grpo, grpo_unnormalized, leave_one_out, whiten
+from trainer_bridge.algorithms.advantages import gae, grpo, grpo_unnormalized, leave_one_out, whitening
 
 pytestmark = pytest.mark.trainers
 
@@ -43,9 +43,10 @@ def test_our_gae_is_verls(gamma, lam):
     last = (mask * torch.arange(12)).argmax(1, keepdim=True)
     final = torch.randn(6, 1)
     expected = compute_gae_advantage_return(rewards.scatter_add(1, last, final), values, mask.float(), gamma, lam)
-    advantages, returns = gae(rewards.sum(1) + final[:, 0], values, mask, gamma, lam, rewards)
-    assert_close(whiten(advantages, mask)[mask], expected[0][mask])
-    assert_close(returns[mask], expected[1][mask])
+    rows = zip(rewards.scatter_add(1, last, final), values, mask, strict=True)
+    advantages, returns = zip(*(gae(own[kept], value[kept], gamma, lam) for own, value, kept in rows), strict=True)
+    assert_close(whitening(advantages)(torch.cat(advantages)), expected[0][mask])
+    assert_close(torch.cat(returns), expected[1][mask])
 
 
 def test_verl_splits_our_batch_and_finds_the_engines_logprobs_in_it(data, tiny_model):

@@ -1,3 +1,4 @@
+import dataclasses
 import random
 
 import numpy as np
@@ -215,3 +216,27 @@ def test_gradient_checkpointing_keeps_fewer_activations(tiny_model):
         return sum(sizes)
 
     assert saved_numbers(gradient_checkpointing=True) < saved_numbers() / 3
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_a_step_pads_nothing_and_learns_what_it_would_from_padded_fields(tiny_model, algorithm):
+    ragged, padded = collate(random_groups()), dataclasses.replace(collate(random_groups()))
+    gradients, results = [], []
+    for batch in (ragged, padded):
+        trainer = new_trainer(tiny_model, algorithm=algorithm, kl_coef=0.1, minibatches=2, micro_batch_tokens=40)
+        gradients.append(record_gradients(trainer))
+        results.append(trainer.step(batch))
+    held = [*vars(ragged).values(), *vars(results[0]).values()]
+    assert {value.dim() for value in held if isinstance(value, torch.Tensor)} == {1}
+    assert_close(*gradients, atol=0, rtol=0)
+    assert results[0].metrics == results[1].metrics and torch.equal(results[0].logprobs, results[1].logprobs)
+
+
+def test_an_advantage_for_each_position_reaches_its_token(tiny_model):
+    def by_position(batch):
+        return batch.token_ids.float()
+
+    batch, spec = collate(random_groups()), TrainerSpec(model=tiny_model, correction="none", micro_batch_tokens=40)
+    trainer = PPOTrainer(spec, advantage=by_position, policy_loss=lambda tokens: tokens.logprobs * tokens.advantages)
+    result = trainer.step(batch)
+    assert result.metrics["loss"] == pytest.approx(float((result.logprobs * batch.token_ids)[batch.loss_mask].mean()))
