@@ -59,7 +59,7 @@ def measure(model: str, engines: int, schedule: Schedule, seed: int, stragglers:
         tokens = min(1 + int(draws.lognormal(np.log(MEDIAN_TOKENS), 1)), MAX_TOKENS)
         await session.generate(task["prompt"], Sampling(max_tokens=tokens))
         finished += 1
-        return 1.0
+        return float(tokens % 2)
 
     def mark(_: object) -> None:
         marks.append((time.monotonic(), time.process_time(), trainer.checks, psutil.Process().memory_info().rss))

@@ -39,7 +39,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     straggler_ratio: float = 4.0
 
     def __post_init__(self) -> None:
-        require_finite(msgspec.structs.asdict(self), ("request_timeout", "stall_timeout", "outage_timeout", "retries"))
+        unlimited = "request_timeout", "stall_timeout", "outage_timeout", "retries", "straggler_ratio"
+        require_finite(msgspec.structs.asdict(self), unlimited)
         timeouts = ("connect_timeout", "request_timeout", "control_timeout", "stall_timeout")
         for name in ("requests_per_engine", "requests_per_batch", "score_tokens", "reply_bytes", *timeouts):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
