@@ -1,6 +1,7 @@
 """A training run on simulated engines, under seeded faults of every kind. `make test-chaos` runs the long one."""
 
 import asyncio
+import itertools
 import json
 import random
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import pandas
 import pytest
 
-from tests.chaos.driver import SAMPLING, SCHEDULE, TASKS, length_of
+from tests.chaos.driver import FAILING_TASKS, SAMPLING, SCHEDULE, TASKS, length_of
 from tests.support.simulated_engines import (
     REPLY_FAULTS,
     UPDATE_FAULTS,
@@ -21,8 +22,14 @@ from tests.support.simulated_engines import (
 )
 from tests.support.simulated_run import ROOT
 
-ENGINE_FAULTS = ("kill", "freeze", "babble", "forget_weights")
-FAULTS = (*ENGINE_FAULTS, *REPLY_FAULTS, *UPDATE_FAULTS, "kill_driver")
+ENGINE_FAULTS = ("kill", "freeze", "babble", "forget_weights", "slow")
+QUICK_FAULTS = (*ENGINE_FAULTS, *REPLY_FAULTS, *UPDATE_FAULTS)
+# Each ends the driver. The last two then spoil the start of the next.
+DRIVER_FAULTS = ("kill_driver", "terminate_driver", "engine_down_at_start", "few_open_files")
+FAULTS = (*QUICK_FAULTS, *DRIVER_FAULTS)
+SLOWNESS = 20
+# Too few for the episodes that run at once.
+FEW_FILES = 112
 ENDLESS = 10**6
 
 
@@ -31,10 +38,14 @@ class Chaos:
         self.cluster, self.model, self.out, self.random = cluster, model, out, random.Random(seed)
         self.direct = []
 
-    async def start_driver(self, steps=ENDLESS):
+    async def start_driver(self, steps=ENDLESS, fault=None):
         for index in range(len(self.cluster.engines)):
             await self.cluster.restart(index)
-        arguments = map(str, (self.cluster.url, self.model, self.out, steps))
+            self.cluster.engines[index].batches = self.random.random() < 0.5
+        if fault == "engine_down_at_start":
+            await self.random.choice(self.cluster.engines).kill()
+        files = FEW_FILES if fault == "few_open_files" else 1024
+        arguments = map(str, (self.cluster.url, self.model, self.out, steps, files))
         self.driver = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "tests.chaos.driver", *arguments, stdout=asyncio.subprocess.PIPE, cwd=ROOT
         )
@@ -42,11 +53,20 @@ class Chaos:
     async def next_step(self):
         line = await self.driver.stdout.readline()
         assert line, "the driver ended by itself"
-        return int(line)
+        self.step = int(line)
 
     async def kill_driver(self):
         self.driver.kill()
         await self.driver.wait()
+
+    async def terminate_driver(self):
+        """No step that it has reported is lost."""
+        self.driver.terminate()
+        reported = [self.step, *map(int, (await self.driver.communicate())[0].split())]
+        assert self.driver.returncode != 0 and self.saved_step() >= max(reported)
+
+    def saved_step(self):
+        return max((int(path.name[5:]) for path in self.out.glob("checkpoints/step-*")), default=0)
 
     async def strike(self, fault):
         await asyncio.sleep(self.random.uniform(0, 0.15))
@@ -55,14 +75,15 @@ class Chaos:
             engine.reply_faults.append(fault)
         elif fault in UPDATE_FAULTS:
             engine.update_faults.append(fault)
-        elif fault == "kill_driver":
-            await self.kill_driver()
+        elif fault in DRIVER_FAULTS:
+            await (self.terminate_driver if fault == "terminate_driver" else self.kill_driver)()
             self.direct.append(fault)
-            await self.start_driver()
+            await self.start_driver(fault=fault)
             await self.next_step()
         elif not (engine.dead or engine.frozen or engine.babbles):
             self.direct.append(fault)
             engine.frozen, engine.babbles = fault == "freeze", fault == "babble"
+            engine.slowness = SLOWNESS if fault == "slow" else 1
             if fault == "kill":
                 await engine.kill()
             if fault == "forget_weights":
@@ -76,19 +97,20 @@ class Chaos:
     async def run(self, faults):
         await self.start_driver()
         try:
-            step = await self.next_step()
+            await self.next_step()
+            driver_faults = itertools.cycle(DRIVER_FAULTS)
             while self.struck().total() < faults or set(FAULTS) - set(self.struck()):
                 lacking = [fault for fault in FAULTS if fault not in self.struck()]
-                round_of_faults = FAULTS if self.struck().total() < faults else lacking
+                round_of_faults = [*QUICK_FAULTS, next(driver_faults)] if self.struck().total() < faults else lacking
                 for fault in self.random.sample(round_of_faults, len(round_of_faults)):
                     await self.strike(fault)
                     if self.random.random() < 0.5:
-                        step = await self.next_step()
-            step = max(step, await self.next_step())
+                        await self.next_step()
+            await self.next_step()
         finally:
             await self.kill_driver()
         # Past every step that a killed driver may have saved, and into the second epoch.
-        steps = max(step, max(int(path.name[5:]) for path in self.out.glob("checkpoints/step-*")), 12) + 5
+        steps = max(self.step, self.saved_step(), 12) + 5
         await self.start_driver(steps)
         await self.driver.communicate()
         assert self.driver.returncode == 0
@@ -118,7 +140,7 @@ def check_tasks(out, frame, steps):
 
 
 def check_tokens(frame):
-    assert set(frame[frame["status"] == "failed"]["task_id"]) == {7}
+    assert set(frame[frame["status"] == "failed"]["task_id"]) == FAILING_TASKS
     tables = [distributions(logits_of(version), SAMPLING.temperature) for version in range(frame["step"].max() + 1)]
     for record in frame.itertuples():
         versions, sampled = record.versions, record.versions >= 0
@@ -134,7 +156,7 @@ def check_tokens(frame):
     ("seed", "faults"),
     [
         pytest.param(0, 30, marks=pytest.mark.faults),
-        pytest.param(1, 200, marks=pytest.mark.chaos),
+        pytest.param(1, 1000, marks=pytest.mark.chaos),
     ],
 )
 async def test_every_task_is_accounted_for_once_and_no_token_is_wrong(tiny_model, tmp_path, seed, faults):
