@@ -73,7 +73,7 @@ class _CollatedBatch(Batch):
     teacher_logprobs = _padded_on_first_use("teacher_logprobs")
 
     @cached_property
-    def arrays(self) -> Mapping[str, Tensor]:  # type: ignore[override]
+    def arrays(self) -> Mapping[str, Tensor]:
         return {name: self._pad(name) for name in TOKEN_ARRAYS if name in self._rows[0].arrays}
 
     def __len__(self) -> int:

@@ -33,7 +33,7 @@ class _RaggedResult(StepResult):
     _shape: tuple[int, ...]
 
     @cached_property
-    def logprobs(self) -> Tensor:  # type: ignore[override]
+    def logprobs(self) -> Tensor:
         padded = torch.zeros(self._shape)
         for index, line in enumerate(padded):
             self._fill(line, index)
