@@ -1,4 +1,4 @@
-"""Keeps a process responsive and stoppable: pacing, supervision of the user's coroutines, signals and scratch folders.
+"""Keeps a process responsive and stoppable.
 
-It knows nothing of engines or episodes.
+Pacing, supervision of the user's coroutines, garbage collection, signals and scratch folders.
 """
