@@ -141,6 +141,8 @@ class _RunningGroup:
         self._running: dict[int, UserTask] = {}
         self._finished: dict[int, Trajectory] = {}
         self._error: Exception | None = None
+        # An episode counts now and again when it starts, as it takes memory at both points.
+        shared.agents.collections.count(+runner.group_size)
         shared.starts.call_each(self._start, range(runner.group_size))
 
     def result(self) -> Group:
@@ -218,6 +220,7 @@ class _RunningGroup:
         is_over = self.is_cancelled or len(self._finished) == self._runner.group_size
         if is_over and not self._running and (on_end := self._on_end):
             self._on_end = None
+            self._shared.agents.collections.count(-self._runner.group_size)
             on_end(self)
 
 

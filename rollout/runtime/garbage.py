@@ -15,18 +15,20 @@ _NEVER = 2**31 - 1
 
 
 class FullCollections:
-    """Decides on full collections from when `MANY_TASKS` first run until `close`. Young objects are left to Python."""
+    """Decides on full collections from when there are first `MANY_TASKS` until `close`. Young ones stay Python's."""
 
     def __init__(self) -> None:
-        self._most_tasks = MANY_TASKS - 1
+        self._tasks, self._most_tasks = 0, MANY_TASKS - 1
         self._has_more_tasks = False
         self._expected_blocks = 0
         self._earlier_threshold: int | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    def note_running(self, tasks: int) -> None:
-        if tasks > self._most_tasks:
-            self._most_tasks, self._has_more_tasks = tasks, True
+    def count(self, change: int) -> None:
+        """Counts tasks that run or are about to, since their number explains growth."""
+        self._tasks += change
+        if self._tasks > self._most_tasks:
+            self._most_tasks, self._has_more_tasks = self._tasks, True
             if not self._timer:
                 self._check()
 
@@ -39,11 +41,11 @@ class FullCollections:
 
     def _check(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._check)
-        *young, old = gc.get_threshold()
+        young, middle, old = gc.get_threshold()
         # Each time, since another client may have set it and closed since.
         if old != _NEVER:
             self._earlier_threshold = old
-            gc.set_threshold(*young, _NEVER)
+            gc.set_threshold(young, middle, _NEVER)
         if not self._has_more_tasks:
             if sys.getallocatedblocks() <= MAX_GROWTH * self._expected_blocks or not gc.isenabled():
                 return

@@ -60,14 +60,9 @@ class UserTasks:
         self.loop = asyncio.get_running_loop()
         self.endings = Pacer()
         self.is_closed = False
-        self._running = 0
-        self._collections = FullCollections()
+        self.collections = FullCollections()
         # When each was cancelled.
         self._left_running: dict[asyncio.Task[Any], float] = {}
-
-    def count(self, change: int) -> None:
-        self._running += change
-        self._collections.note_running(self._running)
 
     def leave_running(self, task: asyncio.Task[Any]) -> None:
         warn_once(
@@ -87,7 +82,7 @@ class UserTasks:
                 await asyncio.sleep(0.05)
         finally:
             self.is_closed = True
-            self._collections.close()
+            self.collections.close()
             self.endings.call_each(asyncio.Task.cancel, list(self._left_running))
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
@@ -120,7 +115,7 @@ class UserTask:
         self._timer: asyncio.TimerHandle | None = None
         if not isinstance(factory := tasks.loop.get_task_factory(), _GuardingFactory):
             tasks.loop.set_task_factory(_GuardingFactory(factory))
-        tasks.count(+1)
+        tasks.collections.count(+1)
         context.run(_owner.set, self)
         self._task = tasks.loop.create_task(coroutine, context=context)
         self._task.add_done_callback(self._end_soon, context=context)
@@ -164,7 +159,7 @@ class UserTask:
         # The task's context refers to this object, and that cycle would wait for the garbage collector.
         task, self._timer = self._task, None
         del self._task
-        self.tasks.count(-1)
+        self.tasks.collections.count(-1)
         value, error = _result_of(task) if task.done() else (None, None)
         if not task.done():
             self.tasks.leave_running(task)
@@ -300,6 +295,10 @@ class _Guard(Coroutine[Any, Any, Any]):
         finally:
             # Its traceback has this frame.
             del error
+
+    def close(self) -> None:
+        if not self._is_abandoned:
+            self._coroutine.close()
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._coroutine.__await__()  # type: ignore[no-any-return]

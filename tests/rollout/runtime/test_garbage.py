@@ -21,7 +21,7 @@ async def test_with_many_episodes_only_growth_starts_a_full_collection(fake, mon
     monkeypatch.setattr(garbage, "CHECK_SECONDS", 0.001)
     thresholds = gc.get_threshold()
     async with Client(fake.url) as client:
-        await collect(client, lambda *_: asyncio.sleep(0), [{}], group_size=7)
+        await collect(client, lambda *_: asyncio.sleep(0), [{}], group_size=3)
         assert gc.get_threshold() == thresholds
         await collect(client, lambda *_: asyncio.sleep(0.05), [{}], group_size=8)
         assert gc.get_threshold()[:2] == thresholds[:2] and gc.get_threshold()[2] > 10**9
