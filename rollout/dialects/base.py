@@ -64,7 +64,7 @@ def _encode_ids(ids: TokenIds) -> object:
     _id_texts(bits).take(ids, out=words[1:], mode="clip")
     text = words.view(np.uint8)[ID_DIGITS:]
     text[0], text[-1] = b"[]"
-    return msgspec.Raw(text.data)  # type: ignore[call-overload]
+    return msgspec.Raw(text.data)
 
 
 def _encode_unknown(value: object) -> object:
