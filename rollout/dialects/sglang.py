@@ -39,6 +39,8 @@ class _ModelInfo(msgspec.Struct):
 class _ServerInfo(msgspec.Struct):
     device: str | None = None
     max_req_input_len: int | None = None
+    max_total_num_tokens: int | None = None
+    page_size: int | None = None
     speculative_algorithm: str | None = None
 
 
@@ -102,7 +104,9 @@ class SglangDialect(Dialect):
         self.model = info.tokenizer_path or info.model_path
         # A small cache, or the tokens that speculative decoding reserves, make it shorter than the model's.
         request_limit = server.max_req_input_len and server.max_req_input_len + PROMPT_MARGIN
-        self.context_length = min(filter(None, [context_length, request_limit]), default=None)
+        # It accepts a request that needs its cache's last pages, and then never schedules it.
+        cache_limit = server.max_total_num_tokens and server.max_total_num_tokens - 2 * (server.page_size or 1) - 1
+        self.context_length = min(filter(None, [context_length, request_limit, cache_limit]), default=None)
         self.version_label = info.weight_version
 
     @classmethod

@@ -304,4 +304,4 @@ def test_a_reply_ends_where_the_cache_of_sglang_does(tiny_model, tmp_path):
         BlockingClient(engines) as client,
     ):
         out = client.generate([50] * 100, Sampling(max_tokens=100, ignore_eos=True))
-    assert out.finish_reason == "length" and 24 <= len(out.token_ids) <= 28
+    assert out.finish_reason == "length" and len(out.token_ids) == 25
