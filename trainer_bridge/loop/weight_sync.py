@@ -12,17 +12,18 @@ from safetensors.torch import load_file, save_file
 from rollout.blocking import BlockingClient
 from rollout.client.core import core_of
 from rollout.client.weights.update import WeightUpdate
-from rollout.client.weights.verify import HALF_PRECISION_TOLERANCE
+from rollout.client.weights.verify import HALF_PRECISION_TOLERANCE, probe_prompt
 from rollout.errors import WeightUpdateError
 from rollout.runs.atomic import writing
 from rollout.runs.folder import EXPORT_PREFIX
 from trainer_bridge.trainer import WeightSource
 
-# Noise as a share of each weight's spread. The first that moves logprobs clearly is used.
-NOISE_LEVELS = (0.2, 1.0, 5.0)
+# Noise as a share of each weight's spread. The first that moves logprobs clearly is used: more would make a trained
+# model amplify rounding, until a sound engine fails the check.
+NOISE_LEVELS = tuple(0.05 * 2**doublings for doublings in range(8))
 # For weights that are constant.
 MIN_SPREAD = 0.01
-CLEAR_CHANGE = 3 * HALF_PRECISION_TOLERANCE
+CLEAR_CHANGE = 5 * HALF_PRECISION_TOLERANCE
 COMPARED_TOKENS = 32
 
 
@@ -59,13 +60,14 @@ class WeightSync:
         One training step can move logprobs less than bfloat16 rounding does, so its probe would pass an engine
         that ignored the update.
         """
+        core = core_of(self._client)
         # An engine that is down is checked when it comes.
-        absent = {replica.state.fault for replica in core_of(self._client).pool.replicas if not replica.is_reachable}
+        absent = {replica.state.fault for replica in core.pool.replicas if not replica.is_reachable}
         with self._new_export() as original:
             changed = original.with_name("changed")
             self._trainer.save_weights(original)
             try:
-                self._change_trainer(original, changed)
+                load_noisy_weights(self._trainer, original, changed, core.model.vocab_size, self._tolerance)
                 proof = self._load(changed, version)
             finally:
                 self._trainer.load_weights(original)
@@ -94,20 +96,6 @@ class WeightSync:
         self.close()
         self._latest = scratch
 
-    def _change_trainer(self, original: Path, changed: Path) -> None:
-        token_ids = list(range(COMPARED_TOKENS))
-        before = torch.as_tensor(self._trainer.logprobs(token_ids, 1.0))
-        for level in NOISE_LEVELS:
-            write_noisy_copy(original, changed, level)
-            self._trainer.load_weights(changed)
-            after = torch.as_tensor(self._trainer.logprobs(token_ids, 1.0))
-            if (after - before).abs().mean() > max(CLEAR_CHANGE, 3 * (self._tolerance or 0)):
-                return
-        raise WeightUpdateError(
-            "the trainer's logprobs stayed within the tolerance when it was given other weights, so updates "
-            "cannot be checked: fix its load_weights, or lower the tolerance"
-        )
-
     def _load(self, folder: Path, version: int) -> WeightUpdate:
         return self._client.load_weights(
             folder,
@@ -116,6 +104,24 @@ class WeightSync:
             temperature=self._temperature,
             tolerance=self._tolerance,
         )
+
+
+def load_noisy_weights(
+    trainer: WeightSource, original: Path, changed: Path, vocab_size: int, tolerance: float | None
+) -> None:
+    """Leaves in the trainer, and in `changed`, the least noisy weights that a check clearly tells from `original`."""
+    token_ids = probe_prompt(vocab_size, None)[:COMPARED_TOKENS].tolist()
+    before = torch.as_tensor(trainer.logprobs(token_ids, 1.0))
+    for level in NOISE_LEVELS:
+        write_noisy_copy(original, changed, level)
+        trainer.load_weights(changed)
+        after = torch.as_tensor(trainer.logprobs(token_ids, 1.0))
+        if (after - before).abs().mean() > max(CLEAR_CHANGE, 3 * (tolerance or 0)):
+            return
+    raise WeightUpdateError(
+        "the trainer's logprobs stayed within the tolerance when it was given other weights, so updates "
+        "cannot be checked: fix its load_weights, or lower the tolerance"
+    )
 
 
 def write_noisy_copy(source: Path, target: Path, level: float) -> None:
