@@ -140,8 +140,10 @@ class SpeedMonitor:
 
     def _send_canary(self, replica: Replica) -> asyncio.Task[float | None]:
         # A late one is left running, so that the health monitor sees a frozen straggler, which has no other request.
-        if replica not in self._canaries or self._canaries[replica].done():
-            self._canaries[replica] = asyncio.create_task(self._time_canary(replica))
+        # The next replaces it, or one hiccup would count twice.
+        if earlier := self._canaries.get(replica):
+            earlier.cancel()
+        self._canaries[replica] = asyncio.create_task(self._time_canary(replica))
         return self._canaries[replica]
 
     async def _time_canary(self, replica: Replica) -> float | None:

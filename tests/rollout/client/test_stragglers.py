@@ -67,6 +67,20 @@ async def test_an_engine_that_was_slow_only_under_load_returns_and_restrains_fur
         await asyncio.gather(calls, return_exceptions=True)
 
 
+async def test_one_late_canary_moves_no_work(cluster):
+    engine = cluster.engines[0]
+    engine.slowness = CRAWL
+    async with connect(cluster, limits=PATIENT) as client:
+        calls = generate(client, 2)
+        await until(lambda: engine.load == 2)
+        engine.slowness = 1
+        await until(lambda: len(engine.requests) > 2 or client.counters.moved)
+        await asyncio.sleep(0.5)
+        assert (slowness_of_first(client), client.counters.moved) == (1, 0)
+        calls.cancel()
+        await asyncio.gather(calls, return_exceptions=True)
+
+
 async def test_long_replies_do_not_make_an_engine_a_straggler(cluster):
     async with connect(cluster, limits=PATIENT, flush_tokens=None) as client:
         long, short = (client.generate(PROMPT, Sampling(max_tokens=tokens)) for tokens in (1500, 20))
