@@ -1,6 +1,7 @@
 """An OpenAI-compatible server in front of `Session.chat`. Each key opens one running episode."""
 
 import asyncio
+import contextvars
 import hashlib
 import logging
 import socket
@@ -36,6 +37,8 @@ class _Episode(NamedTuple):
     session: ChatSession
     recording: Recording
     turns: set[asyncio.Task[ChatTurn]]
+    # The agent's, so that a turn's waits stop that episode's clock.
+    context: contextvars.Context
 
 
 class ChatEndpoint:
@@ -63,15 +66,16 @@ class ChatEndpoint:
                 except OSError as error:
                     raise InputError(f"cannot listen on agent_host {self._host!r}: {error}") from None
                 self._url = f"http://{f'[{self._host}]' if is_v6 else self._host}:{listener.getsockname()[1]}/v1"
-                # Connections wait in the backlog until the loop gets to this.
-                self._started = asyncio.run_coroutine_threadsafe(self._serve(listener), self._loop)
+                # Connections wait in the backlog until the loop gets to this. It is not the first agent's task.
+                serving = self._serve(listener)
+                self._started = contextvars.Context().run(asyncio.run_coroutine_threadsafe, serving, self._loop)
         return self._url
 
     def key_for(self, session: ChatSession, recording: Recording) -> str:
         """The key that opens an episode. It is made on first use."""
         if recording not in self._keys:
             key = self._keys[recording] = new_key()
-            self._episodes[_digest(key)] = _Episode(session, recording, set())
+            self._episodes[_digest(key)] = _Episode(session, recording, set(), contextvars.copy_context())
         return self._keys[recording]
 
     def revoke(self, recording: Recording) -> None:
@@ -117,7 +121,8 @@ class ChatEndpoint:
             overridden = request.overridden(session.sampling)
             self._warn_once("An agent asks for its own %s. The run's sampling settings are used instead", overridden)
             turn = asyncio.create_task(
-                session.chat_turn(request.messages, request.tools, sampling, **request.turn_options())
+                session.chat_turn(request.messages, request.tools, sampling, **request.turn_options()),
+                context=episode.context.copy(),
             )
             episode.turns.add(turn)
             turn.add_done_callback(episode.turns.discard)

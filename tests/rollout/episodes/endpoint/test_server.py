@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import agents
@@ -12,7 +13,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from rollout import Sampling, collect
+from rollout import Sampling, collect, threads
 from tests.rollout.chat.test_tools import add, call
 from tests.support.fake_engine import hang, until
 
@@ -133,6 +134,29 @@ async def test_a_key_opens_only_its_own_episode_and_only_while_that_runs(scripte
     for key in (opened[0][1], "", "wrong"):
         status, body = await post(opened[0][0], key, {})
         assert (status, body["error"]["code"]) == (401, "invalid_api_key")
+
+
+async def test_a_turns_wait_for_the_tokenizer_stops_its_own_episodes_clock(scripted, monkeypatch):
+    engine, release = await scripted(), threading.Event()
+
+    async def agent(session, task):
+        url, key = session.base_url, session.api_key
+        if task["opens_endpoint"]:
+            await asyncio.sleep(1000)
+        return (await post(url, key, {}))[0]
+
+    engine.say("two")
+    with ThreadPoolExecutor(1) as busy:
+        monkeypatch.setattr(threads, "_internal_threads", busy)
+        busy.submit(release.wait, 20)
+        calls = [
+            asyncio.create_task(collect(engine.client, agent, [{"opens_endpoint": first}], episode_timeout=2))
+            for first in (True, False)
+        ]
+        done, _ = await asyncio.wait(calls, timeout=3)
+        release.set()
+        ((hung,),), ((sound,),) = await asyncio.gather(*calls)
+    assert (hung.stop_reason, sound.reward) == ("episode_timeout", 200) and calls[1] not in done
 
 
 async def test_a_request_does_not_outlive_its_episode(scripted):
