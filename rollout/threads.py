@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rollout.runtime.user_tasks import deadline_paused
+from rollout.runtime.user_tasks import count_towards_deadline, deadline_paused
 
 T = TypeVar("T")
 # Holds the id of a process that runs a reward.
@@ -59,8 +59,21 @@ async def off_loop(function: Callable[..., T], /, *arguments: Any) -> T:
 
     Agents may fill the loop's default pool while they wait for us.
     """
-    with deadline_paused():
-        return await asyncio.get_running_loop().run_in_executor(_internal_threads, function, *arguments)
+    seconds = 0.0
+
+    def timed() -> T:
+        nonlocal seconds
+        start = time.monotonic()
+        try:
+            return function(*arguments)
+        finally:
+            seconds = time.monotonic() - start
+
+    try:
+        with deadline_paused():
+            return await asyncio.get_running_loop().run_in_executor(_internal_threads, timed)
+    finally:
+        count_towards_deadline(seconds)
 
 
 class _Slots:

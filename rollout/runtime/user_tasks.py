@@ -128,6 +128,9 @@ class UserTask:
             self._task.cancel()
             self._set_timer(GRACE_SECONDS, self._end_soon)
 
+    def bring_forward(self, seconds: float) -> None:
+        self._due -= seconds
+
     def _is_running(self) -> bool:
         return self._on_end is not None and not (self._is_cancelled or self._task.done())
 
@@ -216,6 +219,12 @@ def deadline_paused() -> Iterator[None]:
         yield
     finally:
         _call_on(owner.tasks.loop, owner.clock.stop_waiting)
+
+
+def count_towards_deadline(seconds: float) -> None:
+    """Takes back the part of a pause that was the task's own work. A loop of such work would never time out."""
+    if owner := _owner.get():
+        owner.bring_forward(seconds)
 
 
 def is_user_task(task: asyncio.Task[Any]) -> bool:

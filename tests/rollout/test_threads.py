@@ -39,6 +39,18 @@ async def test_waiting_for_a_thread_is_not_an_episodes_time(client, two_threads,
     assert episode.reward == 1 and await ahead == [True, True]
 
 
+async def test_an_episodes_own_tokenizing_is_its_time(client):
+    """As when it retries a prompt that does not fit."""
+
+    async def agent(session, task):
+        for _ in range(20):
+            await threads.off_loop(time.sleep, 0.1)
+        return 1
+
+    ((episode,),) = await collect(client, agent, [{}], episode_timeout=0.5)
+    assert episode.stop_reason == "episode_timeout"
+
+
 async def test_hung_graders_make_room_for_sound_ones(client, two_threads, release, monkeypatch):
     with_cpu_use(monkeypatch, 0)
     graded = []
