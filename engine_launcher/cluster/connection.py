@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from engine_launcher.processes.scratch import ending_with, scratch_folder
-from rollout.runtime.signals import children_ignoring_sigterm
+from rollout.runtime.signals import children_ignoring_sigterm, interrupt_once
 
 _open_blocks = 0
 _shutdown = ExitStack()
@@ -33,8 +33,9 @@ def ray_cluster(*, cpus: int | None = None, gpus: int | None = None) -> Iterator
             previous_handler = signal.getsignal(signal.SIGTERM)
             _shutdown.enter_context(_joined_cluster() if _cluster_is_running() else _local_cluster(cpus, gpus))
             # Ray's handler raises SystemExit, which would look like a failure of whichever episode was running.
-            if callable(previous_handler) and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, previous_handler)
+            if previous_handler is not None and threading.current_thread() is threading.main_thread():
+                is_default = previous_handler == signal.SIG_DFL
+                signal.signal(signal.SIGTERM, interrupt_once if is_default else previous_handler)
         yield
     finally:
         _open_blocks -= 1

@@ -18,6 +18,7 @@ from engine_launcher.processes.server import free_port
 from engine_launcher.weights.untie import HEAD_FILE
 from rollout import BlockingClient, RolloutError, Sampling
 from rollout.fleet import gpu_lock
+from rollout.runtime.signals import interrupt_once
 from tests.support.servers import descendants, is_alive, listening_on, wait_for
 from tests.support.trajectories import episode, row
 from trainer_bridge import RayTrainer, TrainerSpec, collate
@@ -220,11 +221,14 @@ def test_no_process_survives_the_driver(stand_in, tmp_path, signal_number):
     wait_for(lambda: not any(map(is_alive, family)), 30)
 
 
-def test_the_callers_sigterm_handler_stays():
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+@pytest.mark.parametrize(
+    ("own", "expected"), [(signal.default_int_handler, signal.default_int_handler), (signal.SIG_DFL, interrupt_once)]
+)
+def test_sigterm_goes_to_the_callers_handler_or_interrupts(own, expected):
+    earlier = signal.signal(signal.SIGTERM, own)
     try:
         with ray_cluster(cpus=1):
-            assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
+            assert signal.getsignal(signal.SIGTERM) is expected
     finally:
         signal.signal(signal.SIGTERM, earlier)
 
