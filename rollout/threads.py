@@ -165,7 +165,7 @@ class BatchedCalls:
     async def _run_waiting(self) -> None:
         while batch := self._waiting[: self._size]:
             del self._waiting[: self._size]
-            outcomes = await off_loop(list, (_outcome_of(call) for call, _ in batch))
+            outcomes: list[Any] = await off_loop(list, (_outcome_of(call) for call, _ in batch))
             for (_, result), (value, error) in zip(batch, outcomes, strict=True):
                 if result.cancelled():
                     continue
