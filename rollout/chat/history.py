@@ -87,12 +87,13 @@ class ChatPrompt(NamedTuple):
 class Exchange(msgspec.Struct, frozen=True, eq=False, gc=False):
     """One chat turn, whose ids are the first `end` of the session's `row`.
 
-    Its messages are the first `count` of `transcript`, which the turns that continue it share. They end with the
-    model's whole turn. That is `reply`, after `prefill` if the prompt had one.
+    Its messages are the first `count` of `transcript`, which the turns that continue it share. They end with a
+    copy of `last`, the model's whole turn. That is `reply`, after `prefill` if the prompt had one.
     """
 
     transcript: list[Message]
     count: int
+    last: Message
     last_given: Message
     prefill: Message | None
     reply: Message
@@ -108,18 +109,15 @@ class Exchange(msgspec.Struct, frozen=True, eq=False, gc=False):
         if parent := prompt.parent:
             transcript = parent.transcript if len(parent.transcript) == parent.count else parent.messages
         whole = _after_prefill(prompt.prefill, reply, prompt.thought) if prompt.prefill else reply
-        transcript += [*prompt.new_messages, whole]
+        # The agent can reach the transcript, and an edit there must not pass for what was sampled.
+        transcript += [*prompt.new_messages, copy.deepcopy(whole)]
         end = len(prompt.token_ids) + len(completion.token_ids)
-        turn = prompt.last_given, prompt.prefill, reply, prompt.settings, prompt.rendering
+        turn = whole, prompt.last_given, prompt.prefill, reply, prompt.settings, prompt.rendering
         return cls(transcript, len(transcript), *turn, completion, row, end)
 
     @property
     def messages(self) -> list[Message]:
         return self.transcript[: self.count]
-
-    @property
-    def last(self) -> Message:
-        return self.transcript[self.count - 1]
 
     def has_same_prompt(self, messages: list[Message]) -> bool:
         """Whether `messages` start with exactly its prompt's: only then does `MessageReader` reuse the last one."""
@@ -262,7 +260,8 @@ class PromptBuilder:
         if not found or (has_thought and OTHER_MARKER not in before):
             return None
         suffix = self._template.call_suffix if calls else ""
-        return _Step(added, after[len(suffix) :]) if after.startswith(suffix) else None
+        joint = after[len(suffix) :]
+        return _Step(added, joint) if joint and after.startswith(suffix) else None
 
     def _reasoning_left_out(self) -> str | None:
         if not self._earlier or (latest := self._earlier[-1]).count > len(self._messages):

@@ -106,9 +106,9 @@ class ChatTemplate:
         return variable in self._source
 
     def takes_excerpts(self, variables: Variables) -> bool:
-        """Whether an excerpt may stand for a long conversation. Not if the template has a number to count up to."""
+        """Whether an excerpt may stand for a long conversation. Not if the template may count its rounds."""
         has_number = any(type(value) in (int, float) for value in {**self._variables, **variables}.values())
-        return not (has_number or self._may_count or self._has_failed_excerpt)
+        return not (has_number or self._may_count or self._numbers_rounds or self._has_failed_excerpt)
 
     def stop_excerpts(self) -> None:
         self._has_failed_excerpt = True
@@ -126,6 +126,22 @@ class ChatTemplate:
     def _may_count(self) -> bool:
         source = self.model.tokenizer.chat_template
         return any(map(may_count, source.values() if isinstance(source, Mapping) else [source]))
+
+    @functools.cached_property
+    def _numbers_rounds(self) -> bool:
+        """Whether it writes a round differently after more like it, as one does that numbers its calls or results."""
+
+        def last_round(count: int, has_calls: bool) -> str:
+            messages: list[Message] = []
+            for left in reversed(range(count)):
+                call = example_call({"text": "a"})
+                call["tool_calls"][0]["id"] = call_id = f"call{left:05d}"
+                result = {"role": "tool", "tool_call_id": call_id, "content": "Saved."}
+                messages.append(QUESTION if left else QUESTION | {"content": MARKER})
+                messages += [*[self._with_calls_shaped(call), result] * has_calls, _reply("Done.")]
+            return self._example([*messages, QUESTION], ending="new turn").partition(MARKER)[2]
+
+        return any(last_round(2, has_calls) != last_round(3, has_calls) for has_calls in (False, True))
 
     def thought_left_open(self, prefill: Message) -> Tags | None:
         """The tags of the thought that a prefilled reply ends in, if it does."""

@@ -169,3 +169,37 @@ async def test_an_agent_that_changes_its_tools_is_named_and_not_the_template(scr
 
     await engine.play(agent)
     assert len(caplog.records) == 1 and "the agent changes its tools" in caplog.text
+
+
+async def test_a_template_that_numbers_results_gets_its_own_prompts_when_calls_start_late(scripted, caplog):
+    number = "messages[: loop.index] | selectattr('role', 'equalto', 'tool') | list | length | string"
+    engine = await scripted(templates.CHATML.replace("'</tool_response>'", f"({number}) + '</tool_response>'"))
+    episode, wrong = await converse(engine, [*["two"] * 16, *[f"\n{CALL}"] * 12])
+    assert (wrong, len(episode.rows), caplog.text) == ([], 1, "")
+
+
+async def test_a_template_that_writes_nothing_after_a_reply_starts_a_row(scripted):
+    engine = await scripted("{% for message in messages %}{{ message.content }}{% endfor %}")
+
+    async def agent(session, task):
+        for _ in range(2):
+            engine.say("two")
+        await session.chat([user("one"), await session.chat([user("one")])])
+
+    episode = await engine.play(agent)
+    assert episode.error is None and engine.prompts() == ["one", "onetwo"]
+
+
+async def test_an_edit_of_a_reply_in_the_sessions_own_messages_reaches_the_prompt(scripted):
+    engine = await scripted()
+
+    async def agent(session, task):
+        for _ in range(2):
+            engine.say("two")
+        await session.chat([user("one")])
+        edited = session.messages
+        edited[-1]["content"] += " edited"
+        await session.chat([*edited, user("ten")])
+
+    episode = await engine.play(agent)
+    assert "two edited" in engine.prompts()[-1] and len(episode.rows) == 2
