@@ -37,7 +37,7 @@ def _sizes(path: Path, metadata: Any, groups: list[Any], limit: int) -> Iterator
         column, chunks = metadata.schema.column(index), [group.column(index) for group in groups]
         values = sum(chunk.num_values for chunk in chunks)
         stored = sum(chunk.total_uncompressed_size for chunk in chunks)
-        yield rows.expanded_size(values * max(column.length, 0), values, 0)
+        yield rows.expanded_size(values * max(column.length, 0), values, values * _containers(column))
         if column.physical_type == "BYTE_ARRAY":
             texts[index] = chunks
             # Its texts are counted below, and are no smaller than this.
@@ -45,6 +45,12 @@ def _sizes(path: Path, metadata: Any, groups: list[Any], limit: int) -> Iterator
     yield rows.expanded_size(0, 0, sum(group.num_rows for group in groups))
     for index, chunks in texts.items():
         yield from _text_sizes(path, metadata, index, chunks, limit)
+
+
+def _containers(column: Any) -> int:
+    """How many mappings and inner lists each value may have to itself. In a path, a list takes two names."""
+    lists = column.max_repetition_level
+    return int(max(0, column.path.count(".") - 2 * lists) + max(0, lists - 1))
 
 
 def _text_sizes(path: Path, metadata: Any, column: int, chunks: list[Any], limit: int) -> Iterator[int]:

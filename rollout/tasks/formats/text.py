@@ -56,6 +56,6 @@ def _check_expansion(path: Path) -> None:
     with gzip.open(path) as unpacked:
         while block := unpacked.read(2**20):
             values = len(block) - len(block.translate(None, b",;\t[{"))
-            size += rows.expanded_size(len(block), values, max(block.count(b"\n"), block.count(b"\r")))
+            size += rows.expanded_size(len(block), values, max(map(block.count, (b"\n", b"\r", b"{"))))
             if size > limit:
                 raise rows.expands_too_much("unpack it first")

@@ -77,8 +77,9 @@ def test_a_gzip_that_expands_hugely_is_refused_early(tmp_path):
         read_tasks(tmp_path / "t.jsonl.gz")
 
 
-def test_a_gzip_of_few_bytes_but_very_many_rows_is_refused(tmp_path):
-    (tmp_path / "t.jsonl.gz").write_bytes(gzip.compress(b"{}\n" * 5_000_000))
+@pytest.mark.parametrize(("text", "times"), [(b"{}\n", 5_000_000), (b'{"a":0},', 2_000_000)])
+def test_a_gzip_of_few_bytes_but_very_many_rows_or_mappings_is_refused(tmp_path, text, times):
+    (tmp_path / "t.jsonl.gz").write_bytes(gzip.compress(text * times))
     with pytest.raises(InputError, match="expands over the limit of 200 times"):
         read_tasks(tmp_path / "t.jsonl.gz")
 
@@ -97,10 +98,12 @@ def one_list(values):
         lambda: repeated("a", 2_000_000),
         lambda: pa.nulls(2_000_000),
         lambda: one_list(pa.array(np.zeros(8_000_000, np.int8))),
+        lambda: one_list(pa.StructArray.from_arrays([np.zeros(2_000_000, np.int8)], ["a"])),
+        lambda: one_list(pa.ListArray.from_arrays(np.zeros(2_000_000, np.int32), pa.array([], pa.int8()))),
         lambda: repeated("a" * 10**6, 1000),
         lambda: one_list(pa.StructArray.from_arrays([repeated("user", 1000), repeated("a" * 10**6, 1000)], ["r", "c"])),
     ],
-    ids=["rows", "nulls", "one long list", "one long text", "one long text in messages"],
+    ids=["rows", "nulls", "one long list", "mappings", "lists", "one long text", "one long text in messages"],
 )
 @pytest.mark.parametrize("store_schema", [False, True])
 def test_a_small_parquet_file_that_expands_hugely_is_refused_unread(tmp_path, monkeypatch, column, store_schema):
