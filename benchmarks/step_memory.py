@@ -24,6 +24,7 @@ from rollout.runs.folder import RunFolder
 MODEL = str(Path(__file__).parents[1] / "tests/compatibility/format-1/model")
 GROUP_SIZE, PROMPT, MEDIAN_REPLY, LONGEST = 8, 500, 8000, 100_000
 TARGET = 16
+SENDING = "pickle for a Ray worker"
 TRAINERS = {
     "train, GRPO": {"algorithm": "grpo"},
     "train, PPO with KL and 4 minibatches": {"algorithm": "ppo", "kl_coef": 0.1, "minibatches": 4},
@@ -136,7 +137,7 @@ def main() -> None:
     lengths = [len(episode.rows[0].token_ids) for group in skewed_groups(options.tokens) for episode in group]
     print_machine()
     print(f"{sum(lengths):,} tokens in {len(lengths)} rows: median {np.median(lengths):,.0f}, longest {max(lengths):,}")
-    worst = 0.0
+    costs: dict[str, float] = {}
     with (
         tempfile.TemporaryDirectory() as name,
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
@@ -144,19 +145,21 @@ def main() -> None:
         phases = {
             "save": (measure_saving, (Path(name), options.tokens)),
             "read": (measure_reading, (Path(name),)),
-            "pickle for a Ray worker": (measure_sending, (options.tokens,)),
+            SENDING: (measure_sending, (options.tokens,)),
             **{title: (measure_training, (settings, options.tokens)) for title, settings in TRAINERS.items()},
         }
         for title, phase in phases.items():
             gained, seconds, stall = pool.apply(*phase)
-            worst = max(worst, per_token := gained / sum(lengths))
+            per_token = costs[title] = gained / sum(lengths)
             print(
                 f"{title}: {per_token:.1f} bytes a token, {seconds:.1f} s, longest stall {1000 * stall:.0f} ms",
                 flush=True,
             )
         size = sum(path.stat().st_size for path in Path(name, "run/trajectories").iterdir())
     print(f"the part takes {size / sum(lengths):.1f} bytes a token on disk")
-    print(f"most memory: {worst:.1f} bytes a token; target at most {TARGET}")
+    print(f"most memory in one process: {max(costs.values()):.1f} bytes a token; target at most {TARGET}")
+    for title in TRAINERS:
+        print(f"{title}, with the copy in Ray's object store: {costs[title] + costs[SENDING]:.1f} bytes a token")
 
 
 if __name__ == "__main__":
