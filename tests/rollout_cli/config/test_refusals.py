@@ -131,7 +131,7 @@ def test_deeply_nested_toml_is_refused_in_a_file_and_in_an_override(tmp_path, fo
 UNLIMITED = {
     *("trainer.max_grad_norm", "trainer.clip", "trainer.clip_high", "trainer.value_clip", "trainer.correction_limit"),
     *("client.limits.request_timeout", "client.limits.stall_timeout", "client.limits.outage_timeout"),
-    *("stream.episode_timeout", "probe_tolerance"),
+    *("client.limits.straggler_ratio", "stream.episode_timeout", "probe_tolerance"),
 }
 NUMBERS = [key for key, (_, field) in FIELDS.items() if field.type in (int, float, int | None, float | None)]
 
