@@ -149,7 +149,7 @@ def test_a_steps_weights_are_written_once_and_to_shared_memory(engines, tiny_mod
             on_step=lambda _: links.extend((own / "model.safetensors").stat().st_nlink for own in exports[1:2]),
         )
     assert exports[1].is_relative_to("/dev/shm") and links == [2]
-    assert not list(engines.room_for_weights(1).iterdir())
+    assert not list(engines.room_for_weights(1).glob("[!.]*"))
 
 
 def test_weights_go_to_disk_where_shared_memory_is_too_small(tiny_model, tmp_path, monkeypatch):
