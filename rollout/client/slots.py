@@ -12,11 +12,10 @@ from rollout.client.affinity import Affinity
 from rollout.client.replica import Replica
 from rollout.dialects.http import warn_of_file_limit
 from rollout.errors import EngineError
+from rollout.runtime.pacing import CALLS_PER_ITERATION
 
 # For its cached prefix, a conversation stays on a replica with up to this many more requests than the idlest.
 AFFINITY_SLACK = 16
-# Thousands wait after an update. Sending them all in one turn would hold the event loop for seconds.
-GRANTS_PER_TURN = 64
 # The slowness of a replica that gets no requests while there is another.
 STRAGGLER = math.inf
 
@@ -146,7 +145,8 @@ class SlotQueue:
     def _serve(self) -> None:
         if self._serves_next_turn:
             return
-        for _ in range(GRANTS_PER_TURN):
+        # Thousands wait after an update. Sending them all in one turn would hold the event loop for seconds.
+        for _ in range(CALLS_PER_ITERATION):
             if not (self._queued and self._has_room() and self._place_next()):
                 return
         self._serves_next_turn = True

@@ -28,6 +28,7 @@ from rollout.errors import (
 )
 from rollout.fleet import Endpoint
 from rollout.limits import Limits
+from rollout.runtime.pacing import Turnstile
 
 T = TypeVar("T")
 # Takes a body or a line, and whether that is the whole reply.
@@ -72,6 +73,7 @@ class HttpSessions:
 
     Attributes:
         max_requests: How many requests may be in flight, on all engines together.
+        replies: Paces whole replies and lines. A busy loop finds thousands of them ready at once.
     """
 
     def __init__(self, limits: Limits, engines: int) -> None:
@@ -91,6 +93,7 @@ class HttpSessions:
             read_bufsize=LARGE_BODY_BYTES // 4,
         )
         self.reply_bytes = limits.reply_bytes
+        self.replies = Turnstile()
         self._large_reads = asyncio.Semaphore(LARGE_READS)
         self.control = aiohttp.ClientSession(
             connector=self._connectors[1],
@@ -129,7 +132,7 @@ class Link:
 
     async def generate(self, route: str, body: bytes, receive: Receiver) -> None:
         """Posts `body`, and gives `receive` the reply: whole, or line by line if it is flushed."""
-        limit = self._sessions.reply_bytes
+        limit, replies = self._sessions.reply_bytes, self._sessions.replies
         try:
             async with self._sessions.generation.post(
                 _parsed_url(self.url + route), data=body, headers=self._headers, allow_redirects=False
@@ -137,11 +140,13 @@ class Link:
                 if response.status != 200:
                     raise status_error(route, response.status, await _read_whole(response, limit))
                 if response.headers.get("Content-Type", "").startswith("application/x-ndjson"):
-                    await _read_lines(response.content, receive, limit)
+                    await _read_lines(response.content, receive, limit, replies)
                 elif (response.content_length or 0) > LARGE_BODY_BYTES:
                     receive(await self._sessions.read_large(response), True)
                 else:
-                    receive(await _read_whole(response, limit), True)
+                    whole = await _read_whole(response, limit)
+                    await replies.wait()
+                    receive(whole, True)
         except (aiohttp.ClientError, OSError) as error:
             raise _transport_error(route, error) from error
 
@@ -238,7 +243,7 @@ def _require_within(size: int, limit: int) -> None:
         raise RefusedError(f"a reply is over {limit:,} bytes: check the URL, or raise Limits.reply_bytes")
 
 
-async def _read_lines(content: aiohttp.StreamReader, receive: Receiver, limit: int) -> None:
+async def _read_lines(content: aiohttp.StreamReader, receive: Receiver, limit: int, turnstile: Turnstile) -> None:
     # aiohttp's own line reader caps the length of a line.
     unfinished = bytearray()
     while data := await content.readany():
@@ -248,6 +253,7 @@ async def _read_lines(content: aiohttp.StreamReader, receive: Receiver, limit: i
             if unfinished:
                 line, unfinished = bytes(unfinished + line), bytearray()
             if not line.isspace():
+                await turnstile.wait()
                 receive(line, False)
             start = end
         unfinished += data[start:]

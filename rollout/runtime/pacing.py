@@ -8,7 +8,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 # A count, not a time: most of a call's cost is in the tasks that it wakes, which run in later iterations.
-CALLS_PER_ITERATION = 64
+CALLS_PER_ITERATION = 16
 _EXHAUSTED = object()
 
 
@@ -48,3 +48,30 @@ class Pacer:
         finally:
             self._is_scheduled = False
             self._schedule()
+
+
+class Turnstile:
+    """Lets a bounded number of coroutines pass in each iteration of the running loop, in the order that they came."""
+
+    def __init__(self) -> None:
+        self._passed = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    async def wait(self) -> None:
+        if self._passed < CALLS_PER_ITERATION:
+            self._count_one()
+        else:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            await turn
+
+    def _count_one(self) -> None:
+        if not self._passed:
+            asyncio.get_running_loop().call_soon(self._open_again)
+        self._passed += 1
+
+    def _open_again(self) -> None:
+        self._passed = 0
+        while self._waiting and self._passed < CALLS_PER_ITERATION:
+            if not (turn := self._waiting.popleft()).cancelled():
+                turn.set_result(None)
+                self._count_one()

@@ -10,6 +10,7 @@ from rollout import Client, Limits, collect
 from rollout.client.core import core_of
 from tests.support import templates
 from tests.support.fake_engine import reply
+from tests.support.iterations import Iterations
 from tests.support.real_templates import build_folder
 
 
@@ -93,3 +94,10 @@ def with_template(scripted, tmp_path_factory):
         return await scripted(None, model=folder, **options)
 
     return open_with
+
+
+@pytest.fixture
+async def iterations():
+    counter = Iterations()
+    yield counter
+    counter.next_tick.cancel()

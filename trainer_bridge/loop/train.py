@@ -26,6 +26,7 @@ from trainer_bridge.batch import collate
 from trainer_bridge.loop.checkpoints import Progress, read_progress, save_checkpoint
 from trainer_bridge.loop.evaluation import Evaluation, has_evaluation, lacks_evaluation
 from trainer_bridge.loop.gap import logprob_gap, staleness
+from trainer_bridge.loop.interpreter import favouring_the_event_loop
 from trainer_bridge.loop.interrupts import stopping_on_sigterm, uninterrupted
 from trainer_bridge.loop.run_folder import open_run_folder
 from trainer_bridge.loop.schedule import Schedule, check_training_sampling, is_due, stream_options
@@ -64,6 +65,7 @@ def train(
     model = core_of(client).model
     with ExitStack() as stack:
         stack.enter_context(stopping_on_sigterm())
+        stack.enter_context(favouring_the_event_loop())
         if not isinstance(out, RunFolder):
             out = open_run_folder(out, client, trainer, agent, tasks, schedule, sampling, evaluation)
             stack.enter_context(out)
@@ -79,7 +81,6 @@ def train(
         )
         weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance)
         stack.enter_context(closing(weights))
-        stack.callback(gc.unfreeze)
         run = _Run(client, trainer, weights, out, schedule, agent, evaluation)
         try:
             for metrics in run.steps(stream, start.step if start else 0):
@@ -141,7 +142,7 @@ class _Run:
     def steps(self, stream: BlockingStream, first: int) -> Iterator[Metrics]:
         self._begin(first)
         self._start()
-        # A full collection would walk all of torch's objects, and stop the client for a third of a second each time.
+        # What the first update has imported is no garbage either.
         gc.freeze()
         if not first or has_evaluation(self._metrics):
             yield self._metrics

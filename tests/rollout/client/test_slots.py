@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from rollout.client.affinity import Affinity
-from rollout.client.slots import GRANTS_PER_TURN, STRAGGLER, SlotQueue
+from rollout.client.slots import STRAGGLER, SlotQueue
+from rollout.runtime.pacing import CALLS_PER_ITERATION
 
 
 class Stub:
@@ -50,7 +51,7 @@ async def test_a_long_queue_is_served_in_order_over_many_turns():
     while done < len(waiting):
         await asyncio.sleep(0)
         before, done = done, sum(task.done() for task in waiting)
-        assert done - before <= 2 * GRANTS_PER_TURN and all(task.done() for task in waiting[:done])
+        assert done - before <= 2 * CALLS_PER_ITERATION and all(task.done() for task in waiting[:done])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from rollout import Client, Limits, RolloutError, Sampling
 from rollout.client.core import core_of
+from rollout.runtime.pacing import CALLS_PER_ITERATION
 from tests.support.fake_engine import TOKEN, reply, until
 
 ROUTE = "/inference/v1/rollout"
@@ -55,6 +56,19 @@ async def test_a_shared_prompt_is_sent_once_and_results_find_their_requests(fake
     (groups,) = batches
     assert [group["token_ids"] for group in groups] == [[5], [6], [6], [6]]
     assert [sample["seed"] for sample in groups[0]["samples"]] == [1, 2]
+
+
+async def test_replies_that_arrive_at_once_are_read_a_few_at_a_time(fake, client, iterations):
+    answer_batches(fake, numbered)
+
+    async def generate_one():
+        await client.generate([5])
+        iterations.note("returned")
+
+    await asyncio.gather(*(generate_one() for _ in range(200)))
+    assert iterations.total("returned") == 200
+    # Those that had waited go on one iteration after they were let through.
+    assert max(iterations.events["returned"].values()) <= 2 * CALLS_PER_ITERATION
 
 
 async def test_a_lone_request_and_a_server_without_batches_use_the_plain_route(fake, client, new_fake):

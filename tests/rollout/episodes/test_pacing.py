@@ -1,7 +1,6 @@
 """However many episodes are due, the event loop gets to other work after a bounded number of them."""
 
 import asyncio
-import collections
 import contextlib
 
 import pytest
@@ -13,31 +12,6 @@ from rollout.tasks.order import Assignment
 from tests.support.fake_engine import until
 
 EPISODES = 1024
-
-
-class Iterations:
-    """Counts events by the iteration of the loop that they happen in."""
-
-    def __init__(self):
-        self.now, self.events = 0, collections.defaultdict(collections.Counter)
-        self._tick()
-
-    def _tick(self):
-        self.now += 1
-        self.next_tick = asyncio.get_running_loop().call_soon(self._tick)
-
-    def note(self, event):
-        self.events[event][self.now] += 1
-
-    def total(self, event):
-        return self.events[event].total()
-
-
-@pytest.fixture
-async def iterations():
-    counter = Iterations()
-    yield counter
-    counter.next_tick.cancel()
 
 
 async def by_collect(client, agent, size):

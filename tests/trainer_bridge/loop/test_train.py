@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import json
+import sys
 import urllib.request
 
 import pandas
@@ -193,3 +195,16 @@ def test_vllm_on_raw_logprobs_is_caught_by_the_doctor_and_by_training(tiny_model
         assert check == "temperature" and "--logprobs-mode processed_logprobs" in detail
         with pytest.raises(RolloutError, match="leave out temperature"):
             run(engines, tiny_model, tmp_path)
+
+
+def test_the_interpreters_settings_are_restored_after_a_failed_run(embedded_url, tiny_model, tmp_path):
+    before, during = (sys.getswitchinterval(), 0), []
+
+    def on_step(_):
+        during.extend((sys.getswitchinterval(), gc.get_freeze_count()))
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        run(embedded_url, tiny_model, tmp_path, on_step=on_step)
+    assert during[0] < before[0] and during[1]
+    assert (sys.getswitchinterval(), gc.get_freeze_count()) == before
