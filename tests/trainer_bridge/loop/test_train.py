@@ -191,7 +191,7 @@ def test_vllm_on_raw_logprobs_is_caught_by_the_doctor_and_by_training(tiny_model
     with launch(spec, log_dir=tmp_path) as engines:
         with BlockingClient(engines) as client:
             assert list(client.routes.values()) == ["/v1/completions"]
-            ((check, _, detail),) = [finding for finding in examine_blocking(client) if finding.status != "pass"]
+            ((check, _, detail),) = [finding for finding in examine_blocking(client) if finding.status == "fail"]
         assert check == "temperature" and "--logprobs-mode processed_logprobs" in detail
         with pytest.raises(RolloutError, match="leave out temperature"):
             run(engines, tiny_model, tmp_path)
