@@ -58,6 +58,20 @@ def read_model_config(model: str) -> dict[str, Any]:
         ) from error
 
 
+def local_folder(model: str, patterns: Sequence[str]) -> Path:
+    """A model's folder. Of a hub model, it downloads the files that match `patterns`.
+
+    They all come from the commit that gives `config.json`, because each look-up of a branch may find another.
+    If the hub does not answer, the folder has only what was cached.
+    """
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    commit = Path(hf_hub_download(model, "config.json")).parent.name
+    return Path(snapshot_download(model, revision=commit, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+
+
 class Model:
     """A model's config and tokenizer. Its methods may block, so async code calls them in a thread."""
 

@@ -11,12 +11,13 @@ import psutil
 
 from engine_launcher.cluster.placement import PathOn
 from engine_launcher.weights.shipping import Shipper, model_files
-from engine_launcher.weights.untie import local_folder, write_untied
-from rollout.model import is_adapter
+from engine_launcher.weights.untie import write_untied
+from rollout.model import is_adapter, local_folder
 from rollout.runs.atomic import writing
 
 # Shared memory is used if it has room for this many copies: an untied head can double one.
 HEADROOM = 3
+MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 
 
 class Staging:
@@ -42,7 +43,7 @@ class Staging:
             # Each node fetches a hub model by itself.
             yield lambda node: model
             return
-        with self._staged(local_folder(model), self._disk, None) as path_on:
+        with self._staged(local_folder(model, MODEL_FILES), self._disk, None) as path_on:
             yield path_on
 
     @contextmanager

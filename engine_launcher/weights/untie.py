@@ -35,15 +35,6 @@ def tied_names(model: str, trust_remote_code: bool = False) -> dict[str, str]:
     return {stored_name(name): stored_name(shared) for name, shared in ties.items()} | ties
 
 
-def local_folder(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
-
-
 def write_untied(source: Path, target: Path, ties: dict[str, str]) -> None:
     """Fills the empty folder `target` with links to `source`'s files, and copies of the tied weights."""
     from safetensors import safe_open
@@ -54,7 +45,8 @@ def write_untied(source: Path, target: Path, ties: dict[str, str]) -> None:
     stored = {name: key for name, shared in ties.items() for key in (shared.partition(".")[2], shared) if key in files}
     if ties and not stored:
         raise InputError(
-            f"{source} has no weight {' or '.join(ties.values())} in safetensors form: set untie_embeddings=false"
+            f"{source} has no weight {' or '.join(ties.values())} in safetensors form: set untie_embeddings=false. "
+            "If it is a hub model that does have them, the download failed: try again when the hub answers"
         )
     heads = {}
     for name in stored.keys() - files.keys():

@@ -10,14 +10,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollout.model import read_model_config
-from rollout.transformers_models import stored_tensors
+from rollout.model import local_folder, read_model_config
+from rollout.transformers_models import INDEX_FILE, stored_tensors
 
+# Those that transformers has downloaded already.
+WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
 # A model's own code, and the settings without which engines do not start a vision model.
 COMPANION_FILES = ("*.py", "*processor_config.json")
 
@@ -31,7 +32,8 @@ class Exporter:
         self._model = model
         self._towers = towers
         self._config = _in_float32(read_model_config(source))
-        folder = _folder_of(source, with_companions="auto_map" in self._config or bool(towers))
+        needs_companions = "auto_map" in self._config or towers
+        folder = local_folder(source, WEIGHT_FILES + COMPANION_FILES if needs_companions else WEIGHT_FILES)
         # Everything is read now, because the folder may be another run's checkpoint, which that run deletes.
         self._files = {file.name: file.read_bytes() for pattern in COMPANION_FILES for file in folder.glob(pattern)}
         self._stored = stored_tensors(folder)
@@ -70,15 +72,6 @@ class Exporter:
             bare if name not in self._stored and (bare := name.removeprefix(prefix)) in self._stored else name: weight
             for name, weight in revert_weight_conversion(self._model, weights).items()
         }
-
-
-def _folder_of(model: str, with_companions: bool) -> Path:
-    """The folder that transformers has read a model from."""
-    if Path(model).is_dir():
-        return Path(model)
-    if with_companions:
-        snapshot_download(model, allow_patterns=list(COMPANION_FILES), ignore_patterns=["*/*"])
-    return Path(hf_hub_download(model, "config.json")).parent
 
 
 def _in_float32(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+"""Downloads of a hub model by the real huggingface_hub, from a hub on loopback that has faults."""
+
+import asyncio
+import hashlib
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from huggingface_hub import constants
+
+from engine_launcher.weights.untie import write_untied
+from rollout.errors import InputError
+from rollout.model import local_folder
+
+OLD, NEW = "a" * 40, "b" * 40
+FILES = ("config.json", "model.safetensors", "README.md", "onnx/model.safetensors")
+PATTERNS = ("*.json", "*.safetensors")
+
+
+@pytest.fixture
+async def hub(tmp_path, monkeypatch):
+    """Its main branch moves on after the first file. Each file holds the name of its commit."""
+    hub = SimpleNamespace(main=OLD, lists=True)
+
+    async def file(request):
+        commit = request.match_info["revision"].replace("main", hub.main)
+        if request.method == "GET":
+            hub.main = NEW
+        etag = hashlib.sha1(f"{commit}{request.match_info['name']}".encode()).hexdigest()
+        return web.Response(text=commit, headers={"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
+
+    async def tree(request):
+        entries = [{"type": "file", "path": name, "size": len(OLD), "oid": name} for name in FILES]
+        return web.json_response(entries) if hub.lists else web.Response(status=404)
+
+    async def branch(request):
+        return web.json_response({"id": "org/model", "sha": hub.main})
+
+    application = web.Application()
+    application.router.add_get("/org/model/resolve/{revision}/{name:.*}", file)
+    application.router.add_get("/api/models/org/model/tree/{revision}", tree)
+    application.router.add_get("/api/models/org/model/revision/main", branch)
+    async with TestServer(application) as server:
+        url = f"http://127.0.0.1:{server.port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield hub
+
+
+async def test_all_files_come_from_one_commit(hub):
+    folder = await asyncio.to_thread(local_folder, "org/model", PATTERNS)
+    assert {file.name: file.read_text() for file in folder.iterdir()} == {"config.json": OLD, "model.safetensors": OLD}
+
+
+async def test_weights_that_the_hub_did_not_list_are_blamed_on_the_download(hub, tmp_path):
+    hub.lists = False
+    folder = await asyncio.to_thread(local_folder, "org/model", PATTERNS)
+    with pytest.raises(InputError, match="the download failed: try again"):
+        write_untied(folder, tmp_path, {"lm_head.weight": "model.embed_tokens.weight"})
