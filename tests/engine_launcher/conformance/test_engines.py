@@ -271,6 +271,16 @@ class TestVllmWithTwoApiServers(VllmPlugin):
 
 
 @pytest.mark.vllm
+def test_a_plugin_that_cannot_import_says_so_and_leaves_the_stock_route(tiny_model, tmp_path, monkeypatch, caplog):
+    (tmp_path / "rollout_vllm_routes.py").write_text("import vllm.moved_away")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with launched("vllm_paced", tiny_model, tmp_path) as engines, BlockingClient(engines) as client:
+        assert set(client.routes.values()) == {"/inference/v1/generate"}
+        failed = {check: detail for check, status, detail in examine_blocking(client) if status == "fail"}
+    assert "vllm.moved_away" in failed["fast path"] and "vllm.moved_away" in caplog.text
+
+
+@pytest.mark.vllm
 @pytest.mark.xdist_group("stock_vllm")
 class StockVllm(Vllm):
     kind = "vllm_paced"
