@@ -17,6 +17,7 @@ from rollout.errors import EngineError, NotServedError, ReplyError, warn_once
 # A group's prompts come from threads, and so not in one turn of the loop. This is less than a GPU's step.
 LINGER_SECONDS = 0.002
 MAX_PROMPT_TOKENS = 2**19
+ABORT_AGAIN_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ class _Batch:
         # Those that wait for lines. A future's result is False if its request must be sent alone instead.
         self._open: dict[str, tuple[Receiver, asyncio.Future[bool]]] = {}
         self._abandoned: set[str] = set()
+        # Those of them that were sent, and whose last line has not come.
+        self._unwanted: set[str] = set()
         self._has_lines = False
         self._post: asyncio.Task[None] | None = None
 
@@ -111,9 +114,22 @@ class _Batch:
         return self._post
 
     def abandon(self, request_id: str) -> None:
-        self._open.pop(request_id, None)
+        if self._open.pop(request_id, None) and not self.requests:
+            self._abort_until_ended(request_id)
         self._abandoned.add(request_id)
         self._close_if_unwanted()
+
+    def _abort_until_ended(self, request_id: str) -> None:
+        """Repeats a request's abort at growing intervals, since the first may reach the engine before the request."""
+        call_later = asyncio.get_running_loop().call_later
+
+        def abort_again(waited: float) -> None:
+            if request_id in self._unwanted and self._post and not self._post.done():
+                self._abort(request_id)
+                call_later(2 * waited, abort_again, 2 * waited)
+
+        self._unwanted.add(request_id)
+        call_later(ABORT_AGAIN_SECONDS, abort_again, ABORT_AGAIN_SECONDS)
 
     async def _run(self) -> None:
         try:
@@ -137,9 +153,8 @@ class _Batch:
         if not (member := self._open.get(request_id)):
             if request_id not in self._abandoned:
                 raise ReplyError(f"a line of a batch is for {request_id!r:.60}, which expects none")
-            # Its abort may have reached the engine before it did.
-            if any(choice.finish_reason is None for choice in decode_body(line, _PROGRESS).choices):
-                self._abort(request_id)
+            if all(choice.finish_reason for choice in decode_body(line, _PROGRESS).choices):
+                self._unwanted.discard(request_id)
             return
         receive, answered = member
         if answered.cancelled():
@@ -155,6 +170,7 @@ class _Batch:
             self._abandoned.add(request_id)
             if not envelope.error:
                 self._abort(request_id)
+                self._abort_until_ended(request_id)
         del self._open[request_id]
         self._close_if_unwanted()
 

@@ -120,7 +120,8 @@ async def test_a_cancelled_request_is_aborted_by_id_and_the_last_one_closes_the_
     await until(lambda: batches)
     first.cancel()
     await until(lambda: fake.aborted_ids)
-    assert fake.aborted_ids == [f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"] and not closed.is_set()
+    assert set(fake.aborted_ids) == {f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"}
+    assert not closed.is_set()
     second.cancel()
     await until(closed.is_set)
 
@@ -132,14 +133,38 @@ async def test_a_request_that_cannot_be_encoded_fails_alone(fake, client):
     assert isinstance(failure, Exception) and others == [[TOKEN] * 3] * 2
 
 
-async def test_a_request_with_a_bad_line_is_aborted_for_as_long_as_it_runs(fake, client):
-    running, aborted = reply([10], None), reply([], "abort")
-    batches = answer_batches(
-        fake, lambda ids: [*((ids[0], line) for line in (reply([-1], None), running, aborted)), numbered(ids)[1]]
-    )
-    assert await generate(client, 2) == [[TOKEN] * 3, [11]]
+@pytest.mark.parametrize("cause", ["cancelled", "bad line"])
+async def test_an_unwanted_request_is_aborted_again_until_its_last_line(fake, client, monkeypatch, cause):
+    monkeypatch.setattr("rollout.dialects.batching.ABORT_AGAIN_SECONDS", 0.01)
+    ids, stream = [], asyncio.Queue()
+
+    async def answer(request, body):
+        ids.extend(sample["request_id"] for sample in body["groups"][0]["samples"])
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        await response.prepare(request)
+        while item := await stream.get():
+            await response.write(json.dumps({"request_id": ids[item[0]], **item[1]}).encode() + b"\n")
+        return response
+
+    fake.routes[f"{ROUTE}/batch"] = answer
+    calls = [asyncio.create_task(client.generate([5])) for _ in range(3)]
+    await until(lambda: ids)
+    if cause == "cancelled":
+        calls[0].cancel()
+    else:
+        stream.put_nowait((0, reply([-1], None)))
+    await until(lambda: len(fake.aborted_ids) >= 3)
+    for item in (0, reply([], "abort")), (1, reply([11])):
+        stream.put_nowait(item)
+    await calls[1]
     await core_of(client).pool.replicas[0].finish_aborts()
-    assert fake.aborted_ids == [f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"] * 2
+    aborts = len(fake.aborted_ids)
+    await asyncio.sleep(0.3)
+    assert fake.aborted_ids == [f"generate-tokens-{ids[0]}"] * aborts
+    for item in (2, reply([12])), None:
+        stream.put_nowait(item)
+    assert (await calls[2]).token_ids.tolist() == [12]
+    await asyncio.wait(calls)
 
 
 async def test_a_batch_route_that_a_proxy_hides_is_tried_once(fake, client, caplog):
