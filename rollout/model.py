@@ -18,6 +18,8 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int] | TokenIds
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# With the index of the shards, and without variants such as model.fp16.safetensors.
+WEIGHT_FILES = ("model.safetensors*", "model-*.safetensors")
 # Cutting a text may split its last token, of up to 256 characters, into bytes.
 TOKENS_AT_A_CUT = 1024
 
@@ -62,14 +64,17 @@ def local_folder(model: str, patterns: Sequence[str]) -> Path:
     """A model's folder. Of a hub model, it downloads the files that match `patterns`.
 
     They all come from the commit that gives `config.json`, because each look-up of a branch may find another.
-    If the hub does not answer, the folder has only what was cached.
+    If the hub has never listed that commit's files and does not answer, the folder has only what was cached.
     """
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    commit = Path(hf_hub_download(model, "config.json")).parent.name
-    return Path(snapshot_download(model, revision=commit, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    try:
+        commit = Path(hf_hub_download(model, "config.json")).parent.name
+        return Path(snapshot_download(model, revision=commit, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except OSError as error:
+        raise InputError(f"cannot download {model!r}: try again when the hub answers. {error}") from error
 
 
 class Model:

@@ -4,34 +4,39 @@ import asyncio
 import hashlib
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from huggingface_hub import constants
+from safetensors.numpy import save, save_file
 
 from engine_launcher.weights.untie import write_untied
+from rollout.client.weights.folder import FolderTransport
 from rollout.errors import InputError
-from rollout.model import local_folder
+from rollout.model import WEIGHT_FILES, local_folder
 
 OLD, NEW = "a" * 40, "b" * 40
-FILES = ("config.json", "model.safetensors", "README.md", "onnx/model.safetensors")
-PATTERNS = ("*.json", "*.safetensors")
+FILES = ("config.json", "model.safetensors", "README.md", "model.fp16.safetensors", "onnx/model.safetensors")
 
 
 @pytest.fixture
 async def hub(tmp_path, monkeypatch):
     """Its main branch moves on after the first file. Each file holds the name of its commit."""
-    hub = SimpleNamespace(main=OLD, lists=True)
+    hub = SimpleNamespace(main=OLD, lists=True, contents={})
 
     async def file(request):
         commit = request.match_info["revision"].replace("main", hub.main)
         if request.method == "GET":
             hub.main = NEW
+        body = hub.contents.get(request.match_info["name"], commit.encode())
         etag = hashlib.sha1(f"{commit}{request.match_info['name']}".encode()).hexdigest()
-        return web.Response(text=commit, headers={"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
+        return web.Response(body=body, headers={"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
 
     async def tree(request):
-        entries = [{"type": "file", "path": name, "size": len(OLD), "oid": name} for name in FILES]
+        entries = [
+            {"type": "file", "path": name, "size": len(hub.contents.get(name, OLD)), "oid": name} for name in FILES
+        ]
         return web.json_response(entries) if hub.lists else web.Response(status=404)
 
     async def branch(request):
@@ -50,12 +55,20 @@ async def hub(tmp_path, monkeypatch):
 
 
 async def test_all_files_come_from_one_commit(hub):
-    folder = await asyncio.to_thread(local_folder, "org/model", PATTERNS)
+    folder = await asyncio.to_thread(local_folder, "org/model", WEIGHT_FILES)
     assert {file.name: file.read_text() for file in folder.iterdir()} == {"config.json": OLD, "model.safetensors": OLD}
 
 
 async def test_weights_that_the_hub_did_not_list_are_blamed_on_the_download(hub, tmp_path):
     hub.lists = False
-    folder = await asyncio.to_thread(local_folder, "org/model", PATTERNS)
+    folder = await asyncio.to_thread(local_folder, "org/model", WEIGHT_FILES)
     with pytest.raises(InputError, match="the download failed: try again"):
         write_untied(folder, tmp_path, {"lm_head.weight": "model.embed_tokens.weight"})
+
+
+async def test_an_update_is_compared_with_the_weights_of_a_partly_downloaded_model(hub, tmp_path, caplog):
+    hub.contents = {"config.json": b"{}", "model.safetensors": save({"kept": np.zeros(1), "lost": np.zeros(1)})}
+    await asyncio.to_thread(local_folder, "org/model", WEIGHT_FILES)
+    save_file({"kept": np.ones(1)}, tmp_path / "model.safetensors")
+    await asyncio.to_thread(FolderTransport(None, tmp_path).warn_of_missing_tensors, "org/model")
+    assert "lacks 1 of the model's tensors, such as lost" in caplog.text

@@ -14,11 +14,9 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollout.model import local_folder, read_model_config
-from rollout.transformers_models import INDEX_FILE, stored_tensors
+from rollout.model import WEIGHT_FILES, local_folder, read_model_config
+from rollout.transformers_models import stored_tensors
 
-# Those that transformers has downloaded already.
-WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
 # A model's own code, and the settings without which engines do not start a vision model.
 COMPANION_FILES = ("*.py", "*processor_config.json")
 
@@ -31,9 +29,9 @@ class Exporter:
     def __init__(self, source: str, model: Any, towers: Mapping[str, Tensor]) -> None:
         self._model = model
         self._towers = towers
-        self._config = _in_float32(read_model_config(source))
-        needs_companions = "auto_map" in self._config or towers
+        needs_companions = "auto_map" in read_model_config(source) or towers
         folder = local_folder(source, WEIGHT_FILES + COMPANION_FILES if needs_companions else WEIGHT_FILES)
+        self._config = _in_float32(read_model_config(str(folder)))
         # Everything is read now, because the folder may be another run's checkpoint, which that run deletes.
         self._files = {file.name: file.read_bytes() for pattern in COMPANION_FILES for file in folder.glob(pattern)}
         self._stored = stored_tensors(folder)

@@ -12,7 +12,7 @@ from rollout.client.replica import Replica
 from rollout.client.weights.transport import WeightTransport
 from rollout.errors import EngineError, require, warn_once
 from rollout.fleet import Fleet
-from rollout.model import is_adapter, read_model_config
+from rollout.model import WEIGHT_FILES, is_adapter, read_model_config
 from rollout.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,8 @@ def _tensor_names(model: str) -> set[str]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        folder = Path(model if Path(model).is_dir() else snapshot_download(model, local_files_only=True))
+        if not (folder := Path(model)).is_dir():
+            folder = Path(snapshot_download(model, allow_patterns=list(WEIGHT_FILES), local_files_only=True))
         return {name for file in folder.glob("model*.safetensors") for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
     except (OSError, SafetensorError):
         return set()
