@@ -17,7 +17,7 @@ from rollout.errors import EngineError, NotServedError, ReplyError, warn_once
 # A group's prompts come from threads, and so not in one turn of the loop. This is less than a GPU's step.
 LINGER_SECONDS = 0.002
 MAX_PROMPT_TOKENS = 2**19
-ABORT_AGAIN_SECONDS = 0.25
+FIRST_REPEAT_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ class _Batch:
                 call_later(2 * waited, abort_again, 2 * waited)
 
         self._unwanted.add(request_id)
-        call_later(ABORT_AGAIN_SECONDS, abort_again, ABORT_AGAIN_SECONDS)
+        call_later(FIRST_REPEAT_SECONDS, abort_again, FIRST_REPEAT_SECONDS)
 
     async def _run(self) -> None:
         try:

@@ -22,17 +22,24 @@ async def client(fake):
 
 
 def answer_batches(fake, lines_for, then=None):
-    """Returns the list that collects the batches. `lines_for(ids)` gives (request id, line) pairs."""
+    """Returns the list that collects the batches. `lines_for(ids)` gives (request id, line) pairs.
+
+    `then(send)` may send more of them before the reply ends.
+    """
     batches = []
 
     async def answer(request, body):
         batches.append(body["groups"])
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         await response.prepare(request)
-        for name, line in lines_for([sample["request_id"] for group in body["groups"] for sample in group["samples"]]):
+
+        async def send(name, line):
             await response.write(json.dumps({"request_id": name, **line}).encode() + b"\n")
+
+        for name, line in lines_for([sample["request_id"] for group in body["groups"] for sample in group["samples"]]):
+            await send(name, line)
         if then:
-            await then()
+            await then(send)
         return response
 
     fake.routes[f"{ROUTE}/batch"] = answer
@@ -106,10 +113,11 @@ async def test_a_line_for_a_request_that_has_ended_gives_no_one_its_tokens(fake,
     assert await generate(client, 2) == [[10], [TOKEN] * 3]
 
 
-async def test_a_cancelled_request_is_aborted_by_id_and_the_last_one_closes_the_connection(fake, client):
+async def test_a_cancelled_request_is_aborted_by_id_and_the_last_one_closes_the_connection(fake, client, monkeypatch):
+    monkeypatch.setattr("rollout.dialects.batching.FIRST_REPEAT_SECONDS", 3600)
     closed = asyncio.Event()
 
-    async def hang():
+    async def hang(send):
         try:
             await asyncio.Event().wait()
         finally:
@@ -120,8 +128,7 @@ async def test_a_cancelled_request_is_aborted_by_id_and_the_last_one_closes_the_
     await until(lambda: batches)
     first.cancel()
     await until(lambda: fake.aborted_ids)
-    assert set(fake.aborted_ids) == {f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"}
-    assert not closed.is_set()
+    assert fake.aborted_ids == [f"generate-tokens-{batches[0][0]['samples'][0]['request_id']}"] and not closed.is_set()
     second.cancel()
     await until(closed.is_set)
 
@@ -135,33 +142,30 @@ async def test_a_request_that_cannot_be_encoded_fails_alone(fake, client):
 
 @pytest.mark.parametrize("cause", ["cancelled", "bad line"])
 async def test_an_unwanted_request_is_aborted_again_until_its_last_line(fake, client, monkeypatch, cause):
-    monkeypatch.setattr("rollout.dialects.batching.ABORT_AGAIN_SECONDS", 0.01)
-    ids, stream = [], asyncio.Queue()
+    monkeypatch.setattr("rollout.dialects.batching.FIRST_REPEAT_SECONDS", 0.01)
+    stream = asyncio.Queue()
 
-    async def answer(request, body):
-        ids.extend(sample["request_id"] for sample in body["groups"][0]["samples"])
-        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        await response.prepare(request)
+    async def relay(send):
         while item := await stream.get():
-            await response.write(json.dumps({"request_id": ids[item[0]], **item[1]}).encode() + b"\n")
-        return response
+            await send(*item)
 
-    fake.routes[f"{ROUTE}/batch"] = answer
+    batches = answer_batches(fake, lambda ids: [], relay)
     calls = [asyncio.create_task(client.generate([5])) for _ in range(3)]
-    await until(lambda: ids)
+    await until(lambda: batches)
+    ids = [sample["request_id"] for sample in batches[0][0]["samples"]]
     if cause == "cancelled":
         calls[0].cancel()
     else:
-        stream.put_nowait((0, reply([-1], None)))
+        stream.put_nowait((ids[0], reply([-1], None)))
     await until(lambda: len(fake.aborted_ids) >= 3)
-    for item in (0, reply([], "abort")), (1, reply([11])):
+    for item in (ids[0], reply([], "abort")), (ids[1], reply([11])):
         stream.put_nowait(item)
     await calls[1]
     await core_of(client).pool.replicas[0].finish_aborts()
     aborts = len(fake.aborted_ids)
     await asyncio.sleep(0.3)
     assert fake.aborted_ids == [f"generate-tokens-{ids[0]}"] * aborts
-    for item in (2, reply([12])), None:
+    for item in (ids[2], reply([12])), None:
         stream.put_nowait(item)
     assert (await calls[2]).token_ids.tolist() == [12]
     await asyncio.wait(calls)
