@@ -73,7 +73,8 @@ def local_folder(model: str, patterns: Sequence[str]) -> Path:
     try:
         commit = Path(hf_hub_download(model, "config.json")).parent.name
         return Path(snapshot_download(model, revision=commit, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-    except OSError as error:
+    # A dropped connection raises the HTTP library's own error.
+    except Exception as error:
         raise InputError(f"cannot download {model!r}: try again when the hub answers. {error}") from error
 
 

@@ -23,9 +23,11 @@ FILES = ("config.json", "model.safetensors", "README.md", "model.fp16.safetensor
 @pytest.fixture
 async def hub(tmp_path, monkeypatch):
     """Its main branch moves on after the first file. Each file holds the name of its commit."""
-    hub = SimpleNamespace(main=OLD, lists=True, contents={})
+    hub = SimpleNamespace(main=OLD, lists=True, contents={}, faults={})
 
     async def file(request):
+        if fault := hub.faults.get((request.method, request.match_info["name"])):
+            return fault(request)
         commit = request.match_info["revision"].replace("main", hub.main)
         if request.method == "GET":
             hub.main = NEW
@@ -57,6 +59,25 @@ async def hub(tmp_path, monkeypatch):
 async def test_all_files_come_from_one_commit(hub):
     folder = await asyncio.to_thread(local_folder, "org/model", WEIGHT_FILES)
     assert {file.name: file.read_text() for file in folder.iterdir()} == {"config.json": OLD, "model.safetensors": OLD}
+
+
+def refuse(request):
+    return web.Response(status=403)
+
+
+def hang_up(request):
+    request.transport.close()
+    return web.Response()
+
+
+@pytest.mark.parametrize(("method", "fault"), [("HEAD", refuse), ("GET", refuse), ("GET", hang_up)])
+async def test_a_failed_download_names_the_model_and_can_be_repeated(hub, method, fault):
+    hub.faults = {(method, "model.safetensors"): fault}
+    with pytest.raises(InputError, match="cannot download 'org/model': try again"):
+        await asyncio.to_thread(local_folder, "org/model", WEIGHT_FILES)
+    hub.faults = {}
+    folder = await asyncio.to_thread(local_folder, "org/model", WEIGHT_FILES)
+    assert (folder / "model.safetensors").read_text() == NEW
 
 
 async def test_weights_that_the_hub_did_not_list_are_blamed_on_the_download(hub, tmp_path):
