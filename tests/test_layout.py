@@ -8,7 +8,7 @@ import pytest
 import rollout
 from tests.support.examples import ROOT
 
-PACKAGES = ("rollout", "engine_launcher", "trainer_bridge", "rollout_cli")
+PACKAGES = ("rollout", "rollout_weights", "engine_launcher", "trainer_bridge", "rollout_cli")
 SOURCE = [file for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
 FOLDERS = [file.parent for file in SOURCE if file.name == "__init__.py"]
 
