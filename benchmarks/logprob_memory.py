@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.report import print_machine, print_ratio, spread
-from trainer_bridge.ppo.logprobs import chunked_logprobs
+from trainer_bridge.ppo.passes.logprobs import chunked_logprobs
 
 POSITIONS, VOCAB_SIZE, HIDDEN_SIZE = 2048, 151_936, 896
 

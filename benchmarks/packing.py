@@ -6,7 +6,7 @@ import time
 from benchmarks.report import print_machine, print_ratio, spread
 from tests.support.trajectories import long_tailed_groups
 from trainer_bridge import PPOTrainer, TrainerSpec, collate
-from trainer_bridge.ppo.packing import positions_spent, split_packed, split_padded
+from trainer_bridge.ppo.passes.packing import positions_spent, split_packed, split_padded
 
 BUDGET = 8192
 LAYOUTS = {"padded": {"packing": False}, "packed": {"share_prefixes": False}, "packed and shared": {}}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer_bridge.algorithms.balance import Routing
 from trainer_bridge.batch import Ragged
-from trainer_bridge.ppo.packing import in_rounds, positions_spent, split_packed, split_padded
+from trainer_bridge.ppo.passes.packing import in_rounds, positions_spent, split_packed, split_padded
 from trainer_bridge.ppo.policy import Policy, PolicyOutput, Sample
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec

@@ -22,9 +22,9 @@ from rollout.transformers_models import (
     steady_rope_length,
 )
 from trainer_bridge.algorithms.balance import RouterBalance, Routing
-from trainer_bridge.ppo.logprobs import chunked_logprobs
-from trainer_bridge.ppo.packed_attention import PackedAttention
-from trainer_bridge.ppo.packing import pack
+from trainer_bridge.ppo.passes.logprobs import chunked_logprobs
+from trainer_bridge.ppo.passes.packed_attention import PackedAttention
+from trainer_bridge.ppo.passes.packing import pack
 
 log = logging.getLogger(__name__)
 

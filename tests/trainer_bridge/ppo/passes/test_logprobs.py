@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer_bridge.ppo.logprobs import chunked_logprobs
+from trainer_bridge.ppo.passes.logprobs import chunked_logprobs
 
 POSITIONS, SIZE, VOCAB_SIZE = 37, 8, 301
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

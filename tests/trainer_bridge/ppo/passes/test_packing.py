@@ -19,8 +19,8 @@ from tests.support.gradients import (
 )
 from tests.support.trajectories import long_tailed_groups
 from trainer_bridge import PPOTrainer
-from trainer_bridge.ppo.packed_attention import PackedAttention
-from trainer_bridge.ppo.packing import in_rounds, pack, positions_spent, split_packed, split_padded
+from trainer_bridge.ppo.passes.packed_attention import PackedAttention
+from trainer_bridge.ppo.passes.packing import in_rounds, pack, positions_spent, split_packed, split_padded
 
 PLAIN = {"packing": False, "micro_batch_tokens": 10**6}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollout.transformers_models import AttentionRule, Window, attention_kernels
-from trainer_bridge.ppo.packing import Pack
+from trainer_bridge.ppo.passes.packing import Pack
 
 # Short rows share a block up to this many queries, which saves calls.
 BLOCK_QUERIES = 256

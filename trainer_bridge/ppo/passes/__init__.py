@@ -1,0 +1,1 @@
+"""The parts of a forward and backward pass: packing rows, attention within a pack, and logprobs."""
