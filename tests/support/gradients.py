@@ -62,3 +62,7 @@ def uneven_batch(seed=0, groups=4):
 def locally_averaged(tokens):
     """A policy loss that makes the usual mistake: the mean of each pass counts the same, whatever its tokens."""
     return -(tokens.logprobs - tokens.old_logprobs).exp() * tokens.advantages / len(tokens.logprobs)
+
+
+def with_bfloat16_matrices(tensors):
+    return {name: own.bfloat16() if own.ndim > 1 else own for name, own in tensors.items()}

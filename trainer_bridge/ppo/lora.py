@@ -4,7 +4,7 @@ import contextlib
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +66,11 @@ class Adapter:
         trained = ((name, weight) for name, weight in self._wrapper.named_parameters() if weight.requires_grad)
         return {name.replace(f".{NAME}.", "."): weight for name, weight in trained}
 
-    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+    def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         config = copy.copy(self._wrapper.peft_config[NAME])
         config.inference_mode = True
         config.save_pretrained(folder)
-        save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+        save_file({name: tensor.cpu() for name, tensor in tensors}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         require((folder / ADAPTER_WEIGHTS).is_file(), f"{folder} holds no adapter: unset lora_rank to train it")

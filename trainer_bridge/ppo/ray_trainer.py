@@ -4,7 +4,7 @@ import copy
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
@@ -63,15 +63,18 @@ class _Worker:
                 "nccl" if on_gpu else "gloo", rendezvous, world_size=spec.workers, rank=rank
             )
             torch.distributed.barrier()
-        self._rank = rank
         sys.path += code.import_path
         self._trainer = PPOTrainer(spec, **cloudpickle.loads(code.functions))
         if spec.workers > 1:
             torch.distributed.barrier()
 
-    def call(self, method: str, *arguments: object) -> object:
-        result = getattr(self._trainer, method)(*arguments)
-        return None if self._rank else result
+    def run(self, function: Callable[..., object], *arguments: object) -> object:
+        return function(self._trainer, *arguments)
+
+
+def _first_workers_result(trainer: PPOTrainer, method: str, *arguments: object) -> object:
+    result = getattr(trainer, method)(*arguments)
+    return None if trainer._worker_group.rank else result
 
 
 class RayTrainer:
@@ -155,7 +158,13 @@ class RayTrainer:
         self._call("load_checkpoint", Path(folder).resolve(), allocates=True)
 
     def _call(self, method: str, *arguments: object, allocates: bool = False) -> object:
-        """Runs a method on every worker. One that `allocates` much GPU memory never overlaps an engine's start."""
+        return self._on_workers(_first_workers_result, method, *arguments, allocates=allocates)[0]
+
+    def _on_workers(self, function: Callable[..., Any], *arguments: object, allocates: bool = False) -> list[Any]:
+        """Runs `function(trainer, *arguments)` on every worker, and returns their results by rank.
+
+        A call that `allocates` much GPU memory never overlaps an engine's start.
+        """
         import ray
 
         with self._calling:
@@ -163,7 +172,7 @@ class RayTrainer:
             self._wait(self._starts)
             stored = [ray.put(argument) for argument in arguments]
             with gpu_lock(ray.get_runtime_context(), self._gpu_ids if allocates else []):
-                return self._wait([worker.call.remote(method, *stored) for worker in self._workers])[0]
+                return self._wait([worker.run.remote(function, *stored) for worker in self._workers])
 
     def _wait(self, calls: list[Any]) -> list[Any]:
         import ray
@@ -175,16 +184,33 @@ class RayTrainer:
                 ray.get(done)
             return list(ray.get(calls))
         except ray.exceptions.RayTaskError as error:
-            if pending and ray.wait(pending, num_returns=len(pending), timeout=STRAGGLER_SECONDS)[1]:
-                self._end_workers()
+            self._wait_for_stragglers(pending)
             if isinstance(error.cause, RolloutError):
                 raise error.cause from None
             raise
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            raise self._death(error) from None
+
+    def _wait_for_stragglers(self, pending: list[Any]) -> None:
+        """After a worker's error. It may only be the broken connection to one that died, which is then the cause."""
+        import ray
+
+        done, waiting = ray.wait(pending, num_returns=len(pending), timeout=STRAGGLER_SECONDS)
+        for call in done:
+            try:
+                ray.get(call)
+            except ray.exceptions.RayTaskError:
+                continue
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+                raise self._death(error) from None
+        if waiting:
             self._end_workers()
-            raise RolloutError(
-                f"the trainer's process died. If memory ran out, lower micro_batch_tokens. Ray says: {error}"
-            ) from None
+
+    def _death(self, error: Exception) -> RolloutError:
+        self._end_workers()
+        return RolloutError(
+            f"the trainer's process died. If memory ran out, lower micro_batch_tokens. Ray says: {error}"
+        )
 
     def _end_workers(self) -> None:
         import ray

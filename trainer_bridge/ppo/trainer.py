@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
+from torch import Tensor
 
 from rollout.errors import require
 from rollout.model import load_tokenizer, read_model_config
@@ -16,12 +17,12 @@ from rollout.transformers_models import remove_towers
 from trainer_bridge.algorithms.balance import balance_for
 from trainer_bridge.algorithms.objective import Advantage, Objective, PolicyLoss
 from trainer_bridge.batch import Batch
-from trainer_bridge.ppo.export import Exporter
 from trainer_bridge.ppo.learner import Learner
 from trainer_bridge.ppo.lora import Adapter
 from trainer_bridge.ppo.optimizer import Optimizer
 from trainer_bridge.ppo.policy import Policy, Sample, read_model
-from trainer_bridge.ppo.policy_files import VALUE_HEAD_FILE, PolicyFiles
+from trainer_bridge.ppo.storage.export import Exporter
+from trainer_bridge.ppo.storage.policy_files import VALUE_HEAD_FILE, PolicyFiles
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
 from trainer_bridge.trainer import StepResult
@@ -62,7 +63,7 @@ class PPOTrainer:
         towers = remove_towers(model := read_model(spec.model, spec.trust_remote_code))
         self.policy = Policy(model, dtype, spec.packing, spec.share_prefixes, balance_for(model.config))
         adapter = Adapter(model, spec) if spec.lora_rank else None
-        writer = adapter or Exporter(spec.model, model, towers)
+        writer = adapter or Exporter(spec.model, model, towers, self._worker_group)
         if spec.gradient_checkpointing:
             self.policy.checkpoint_layers()
         self._worker_group.place(self.policy, self.policy.layers, dtype)
@@ -83,6 +84,15 @@ class PPOTrainer:
     def logprobs(self, token_ids: Sequence[int], temperature: float = 1.0) -> list[float]:
         sample = Sample.all_sampled(np.array(token_ids, np.int64), temperature)
         return list(self.policy({0: sample}).per_token[0].tolist())
+
+    def named_weights(self, matrix_dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yields the model's tensors as `save_weights` writes them, whole and on the device, a layer at a time.
+
+        Every worker must iterate to the end, in step. A tensor may be the live weight: copy it to keep it.
+        Floating tensors of two or more dimensions are cast to `matrix_dtype`.
+        """
+        yield from self._files.named_weights(matrix_dtype)
+        self._offload()
 
     def save_weights(self, folder: Path) -> None:
         self._files.save(Path(folder))

@@ -1,5 +1,6 @@
 """The workers that shard a model with FSDP2. A single worker is a group too, so there is one code path."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from rollout.errors import require
 
@@ -59,14 +60,31 @@ class WorkerGroup:
                 totals[name] += value
         return dict(totals)
 
+    def shard(self, whole: Tensor) -> Tensor:
+        """A copy in host memory of this worker's shard of `whole`, which every worker has read."""
+        if self._mesh is None or not whole.ndim:
+            return whole.clone()
+        rows = math.ceil(len(whole) / self.size)
+        own = whole[self.rank * rows : (self.rank + 1) * rows].to(self.device, copy=True).contiguous()
+        stride = torch.empty(whole.shape, device="meta").stride()
+        return DTensor.from_local(own, self._mesh, [Shard(0)], shape=whole.shape, stride=stride).cpu()
+
+    def whole(self, tensor: Tensor, matrix_dtype: torch.dtype | None = None) -> Tensor:
+        """Gathers a tensor on every worker's device. A matrix is cast first, so that less travels."""
+        return full_tensor(cast_matrix(tensor.detach(), matrix_dtype).to(self.device))
+
     def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
         """Gathers the unsharded tensors on rank 0, which writes them. The other ranks get None."""
         gathered = {}
         for name, tensor in tensors.items():
-            full = full_tensor(tensor.detach().to(self.device))
+            full = self.whole(tensor)
             if not self.rank:
                 gathered[name] = full.cpu()
         return None if self.rank else gathered
+
+
+def cast_matrix(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(dtype) if dtype and tensor.ndim > 1 and tensor.is_floating_point() else tensor
 
 
 def full_tensor(tensor: Tensor) -> Tensor:

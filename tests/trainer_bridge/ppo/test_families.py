@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from engine_launcher.conformance.models import Reference, build_model
 from rollout.errors import InputError
 from tests.support.families import FAMILIES, FamilyReference, build_family, edit_config
-from tests.support.gradients import gradients_of, relative_error, unclipped, uneven_batch
+from tests.support.gradients import gradients_of, relative_error, unclipped, uneven_batch, with_bfloat16_matrices
 from trainer_bridge import PPOTrainer
 
 PROBE = list(range(40, 110))
@@ -63,6 +63,9 @@ def test_an_export_is_its_checkpoint_with_trained_weights(tmp_path, family):
     tower = [name for name in before if "vis" in name]
     assert bool(tower) == bool(FAMILIES[family].outer) and all(after[name].equal(before[name]) for name in tower)
     np.testing.assert_allclose(FamilyReference(export)(PROBE), trainer.logprobs(PROBE), atol=2e-4)
+
+    assert_close(dict(trainer.named_weights()), after, atol=0, rtol=0)
+    assert_close(dict(trainer.named_weights(torch.bfloat16)), with_bfloat16_matrices(after), atol=0, rtol=0)
 
     resumed = PPOTrainer(unclipped(model))
     assert resumed.logprobs(PROBE) != pytest.approx(trainer.logprobs(PROBE), abs=0.01)
@@ -120,7 +123,9 @@ def test_a_checkpoint_of_what_the_causal_auto_class_loads_resumes(tmp_path, monk
         patch.setattr("trainer_bridge.ppo.trainer.read_model", lambda model, _: Reference(model).model)
         patch.setattr("trainer_bridge.ppo.trainer.remove_towers", lambda _: {})
         patch.setattr("trainer_bridge.ppo.lora.body_names", lambda _: ["model"])
-        patch.setattr("trainer_bridge.ppo.export.Exporter.write", lambda own, _, to: own._model.save_pretrained(to))
+        patch.setattr(
+            "trainer_bridge.ppo.storage.export.Exporter.write", lambda own, _, to: own._model.save_pretrained(to)
+        )
         old = PPOTrainer(spec)
         old.step(uneven_batch(groups=1))
         old.save_checkpoint(tmp_path / "old")

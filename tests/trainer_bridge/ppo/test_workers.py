@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -20,6 +21,7 @@ from tests.support.gradients import (
     relative_error,
     unclipped,
     uneven_batch,
+    with_bfloat16_matrices,
 )
 from tests.support.servers import descendants
 from tests.support.trajectories import episode, row
@@ -82,6 +84,18 @@ def test_two_workers_balance_experts_as_one_does_and_export_the_tower(tmp_path):
             assert relative_error(adam_means(two), adam_means(one)) < 1e-3
         two.save_weights(export := tmp_path / "export")
         assert two.logprobs(PROBE) == pytest.approx(FamilyReference(export)(PROBE), abs=1e-4)
+        expected = with_bfloat16_matrices(load_file(export / "model.safetensors"))
+        first, second = two._on_workers(lambda trainer, dtype: dict(trainer.named_weights(dtype)), torch.bfloat16)
+        assert list(first) == list(second)
+        assert_close([first, second], [expected, expected], atol=0, rtol=0)
+
+        def die_midway(trainer):
+            for index, _ in enumerate(trainer.named_weights()):
+                if index == 3 and torch.distributed.get_rank():
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        with pytest.raises(RolloutError, match="the trainer's process died"):
+            two._on_workers(die_midway)
     assert load_file(export / "model.safetensors").keys() == load_file(tmp_path / "model" / "model.safetensors").keys()
     assert (export / "config.json").read_text() == (tmp_path / "model" / "config.json").read_text().strip()
 

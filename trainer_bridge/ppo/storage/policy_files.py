@@ -1,6 +1,6 @@
 """Saves and loads a policy as a Hugging Face folder, for any number of workers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor
 from rollout.errors import InputError, require
 from rollout.model import is_adapter
 from rollout.transformers_models import body_names
-from trainer_bridge.ppo.export import Exporter
 from trainer_bridge.ppo.lora import Adapter
 from trainer_bridge.ppo.policy import Policy, read_model, text_only_name
+from trainer_bridge.ppo.storage.export import Exporter
 from trainer_bridge.ppo.worker_group import WorkerGroup, shard_like
 
 # In a folder of its own, because engines load every safetensors file that lies beside the model's.
@@ -38,11 +38,25 @@ class PolicyFiles:
         self._tokenizer = tokenizer
         self._worker_group = worker_group
 
+    def named_weights(self, matrix_dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        if isinstance(self._writer, Exporter):
+            return self._writer.tensors(self._weights(), matrix_dtype)
+        return ((name, self._worker_group.whole(weight, matrix_dtype)) for name, weight in self._weights().items())
+
     def save(self, folder: Path) -> None:
-        weights, value_head = self._worker_group.gather(self._weights()), self._worker_group.gather(self._value_head())
-        if weights is None or value_head is None:
-            return
-        self._writer.write(weights, folder)
+        """The first worker writes each tensor as it is gathered."""
+        value_head = {name: self._worker_group.whole(weight).cpu() for name, weight in self._value_head().items()}
+        tensors = self.named_weights()
+        try:
+            if not self._worker_group.rank:
+                self._write(tensors, value_head, folder)
+        finally:
+            # Also after a failure to write, or the others would wait for the first.
+            for _ in tensors:
+                pass
+
+    def _write(self, tensors: Iterator[tuple[str, Tensor]], value_head: dict[str, Tensor], folder: Path) -> None:
+        self._writer.write(tensors, folder)
         self._tokenizer.save_pretrained(folder)
         (folder / VALUE_HEAD_FILE).parent.mkdir(exist_ok=True)
         save_file(value_head, folder / VALUE_HEAD_FILE)
