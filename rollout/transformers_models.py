@@ -151,6 +151,12 @@ def body_names(model: Any) -> list[str]:
     return [name for name, parts in models if embeddings in parts and head not in parts] or [model.base_model_prefix]
 
 
+def layers_of(model: Any) -> list[Any]:
+    """The blocks that transformers never splits over devices, such as the decoder's layers."""
+    names = model._no_split_modules or ()
+    return [module for module in model.modules() if type(module).__name__ in names]
+
+
 def linear_layer_names(model: Any) -> list[str]:
     """The short names of the language model's linear layers, such as q_proj, without the output head."""
     layers = model.get_submodule(body_names(model)[-1]).named_modules()

@@ -22,7 +22,8 @@ from rollout.redaction.redactor import MARK, Redactor
 from rollout.runs.atomic import PARTIAL, delete, discard, require_lasting, staged, without_job_folder, writing
 from rollout.runs.identity import compare_identities
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)
 METRICS_FILE = "metrics.jsonl"
 RESULTS = (METRICS_FILE, "trajectories", "checkpoints")
 SPLITS = ("train", "eval", "dropped", "generate")
@@ -53,6 +54,7 @@ class RunFolder:
         self.path = Path(path).resolve()
         self.logs = self.path / "logs"
         self.trajectories = self.path / "trajectories"
+        self._record = self.path / "identity.json"
         self._metrics = self.path / METRICS_FILE
         self._checkpoints = self.path / "checkpoints"
         require_lasting(self.path)
@@ -145,6 +147,9 @@ class RunFolder:
     @contextmanager
     def new_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
         """A path to fill. When the block ends, it becomes `checkpoints/step-N`, and only the newest `keep` stay."""
+        # So that an earlier release asks for an upgrade, and does not take the checkpoint for a damaged one.
+        if (saved := json.loads(self._record.read_bytes()))["format"] != FORMAT:
+            self._write_record(saved)
         with staged(self._checkpoints / f"step-{step:06d}") as partial:
             yield partial
         for earlier in self.checkpoints()[:-keep]:
@@ -175,7 +180,7 @@ class RunFolder:
             log.warning("The file system of %s has no locks: do not start a second run there", self.path)
 
     def _claim(self, identity: dict[str, Any]) -> None:
-        record, config = self.path / "identity.json", self.path / "config.toml"
+        record, config = self._record, self.path / "config.toml"
         taken = [name for name in RESULTS if (self.path / name).exists()]
         self.is_resumed = bool(taken)
         if taken and record.exists():
@@ -187,17 +192,19 @@ class RunFolder:
             if (self.path / TOKENIZER_FILE).exists() and not record.exists():
                 taken.append(TOKENIZER_FILE)
             require(not taken, f"{self.path} already holds {', '.join(taken)}: choose another output folder")
-            with staged(record) as partial:
-                saved = {"format": FORMAT, "settings": identity} | ({"hashes": self._hashes} if self._hashes else {})
-                partial.write_text(json.dumps(saved, indent=1) + "\n")
+            self._write_record({"settings": identity} | ({"hashes": self._hashes} if self._hashes else {}))
         for pattern in (f".*{PARTIAL}", f"*/.*{PARTIAL}", f"{EXPORT_PREFIX}*"):
             for leftover in self.path.glob(pattern):
                 delete(leftover)
 
+    def _write_record(self, record: Mapping[str, Any]) -> None:
+        with staged(self._record) as partial:
+            partial.write_text(json.dumps({**record, "format": FORMAT}, indent=1) + "\n")
+
     def _require_same(self, record: Path, identity: dict[str, Any]) -> None:
         try:
             saved = json.loads(record.read_bytes())
-            require(saved["format"] == FORMAT, f"{self.path} is from a newer release: upgrade rollout")
+            require(saved["format"] in READABLE_FORMATS, f"{self.path} is from a newer release: upgrade rollout")
             earlier, hashes = dict(saved["settings"]), dict(saved.get("hashes", {}))
         except (json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
             raise InputError(f"{record} is damaged ({error!r}): choose another output folder") from None
@@ -258,7 +265,7 @@ def _is_run_config(path: Path) -> bool:
     except (OSError, ValueError):
         return False
     # A file that someone has edited is theirs.
-    return config.get("format") == FORMAT and tomli_w.dumps(config) == text
+    return config.get("format") in READABLE_FORMATS and tomli_w.dumps(config) == text
 
 
 def _without_none(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from msgspec.structs import FieldInfo
 from rollout.errors import InputError, require, suggest
 from rollout.model import is_jinja
 from rollout.rewards.load import with_file
-from rollout.runs.folder import FORMAT
+from rollout.runs.folder import FORMAT, READABLE_FORMATS
 from rollout.tasks.formats.hub import is_dataset_name
 from rollout.tasks.formats.rows import MAX_NESTING, check_nesting, too_deep
 from rollout.tasks.formats.text import read_text
@@ -150,7 +150,7 @@ def _read(path: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: not readable as TOML: {error}") from None
     # A run's own config.toml can start another run.
-    require(values.pop("format", FORMAT) == FORMAT, f"{path} is from a newer release: upgrade rollout")
+    require(values.pop("format", FORMAT) in READABLE_FORMATS, f"{path} is from a newer release: upgrade rollout")
     return values
 
 

@@ -1,11 +1,16 @@
 """Gradients before clipping, from any trainer, in this process or not."""
 
+import json
 import random
+import shutil
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from safetensors.torch import load_file
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from engine_launcher.conformance.models import VOCAB_SIZE
 from tests.support.trajectories import completion, episode, row
@@ -16,12 +21,30 @@ def unclipped(model, **settings):
     return TrainerSpec(model=model, **{"dtype": "float32", "max_grad_norm": 1e9, "learning_rate": 1e-3, **settings})
 
 
+def optimizer_state(checkpoint):
+    """The whole tensors, put together from the files' headers with none of the trainer's code."""
+    pieces = defaultdict(list)
+    for file in Path(checkpoint, "trainer", "optimizer").glob("*.safetensors"):
+        with safe_open(file, "pt") as saved:
+            for name, place in json.loads(saved.metadata()["DCP_SHARDING_INFO"]).items():
+                pieces[name].append((place["saved_offsets"], saved.get_tensor(name).clone()))
+    ordered = {name: [piece for _, piece in sorted(own, key=lambda piece: piece[0])] for name, own in pieces.items()}
+    return {name: torch.cat(own) if own[0].ndim else own[0] for name, own in ordered.items()}
+
+
+def rewrite_as_format_1(checkpoint):
+    save_file(optimizer_state(checkpoint), Path(checkpoint, "trainer", "optimizer.safetensors"))
+    shutil.rmtree(Path(checkpoint, "trainer", "optimizer"))
+    state = Path(checkpoint, "trainer", "state.json")
+    state.write_text(json.dumps({"steps": json.loads(state.read_text())["steps"]}))
+
+
 def adam_means(trainer):
     """After one step, these are a tenth of its gradients."""
     with tempfile.TemporaryDirectory() as folder:
         trainer.save_checkpoint(Path(folder, "checkpoint"))
-        state = load_file(Path(folder, "checkpoint", "trainer", "optimizer.safetensors"))
-        return {name.removesuffix("/exp_avg"): value.clone() for name, value in state.items() if name.endswith("avg")}
+        state = optimizer_state(Path(folder, "checkpoint"))
+        return {name.removesuffix("/exp_avg"): value for name, value in state.items() if name.endswith("avg")}
 
 
 def gradients_of(trainer, batch):

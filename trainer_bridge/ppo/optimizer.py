@@ -1,16 +1,14 @@
-"""AdamW with its learning-rate schedule, and its state as unsharded tensors by parameter name."""
+"""AdamW with its learning-rate schedule, and its state by parameter name."""
 
 import math
-from collections import defaultdict
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from rollout.errors import RolloutError
-from trainer_bridge.ppo.policy import Policy, text_only_name
-from trainer_bridge.ppo.worker_group import WorkerGroup, full_tensor, shard_like
+from trainer_bridge.ppo.policy import Policy
+from trainer_bridge.ppo.worker_group import full_tensor
 from trainer_bridge.spec import TrainerSpec
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -28,10 +26,9 @@ def learning_rate_share(step: int, spec: TrainerSpec) -> float:
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, spec: TrainerSpec, worker_group: WorkerGroup) -> None:
+    def __init__(self, policy: Policy, spec: TrainerSpec) -> None:
         self._spec = spec
-        self._worker_group = worker_group
-        self._weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        self.weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         groups = [
             {"params": [weight for weight in part.parameters() if weight.requires_grad]}
             for part in (policy.model, policy.value_head)
@@ -44,7 +41,7 @@ class Optimizer:
         spec, share = self._spec, learning_rate_share(training_step, self._spec)
         for group, rate in zip(self.adam.param_groups, (spec.learning_rate, spec.value_learning_rate), strict=True):
             group["lr"] = share * rate
-        norm = float(full_tensor(torch.nn.utils.clip_grad_norm_(self._weights.values(), spec.max_grad_norm)))
+        norm = float(full_tensor(torch.nn.utils.clip_grad_norm_(self.weights.values(), spec.max_grad_norm)))
         if math.isfinite(norm):
             self._skips_in_a_row = 0
             self.adam.step()
@@ -61,19 +58,10 @@ class Optimizer:
         for state in self.adam.state.values():
             state.update({key: value.to(device) for key, value in state.items()})
 
-    def gather_state(self) -> dict[str, Tensor] | None:
-        states = ((name, self.adam.state.get(weight, {})) for name, weight in self._weights.items())
-        return self._worker_group.gather(
-            {f"{name}/{key}": value for name, state in states for key, value in state.items()}
-        )
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        return {name: self.adam.state[weight] for name, weight in self.weights.items() if weight in self.adam.state}
 
-    def load_state(self, file: Path, device: torch.device) -> None:
-        states: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
-        weights = {text_only_name(name): weight for name, weight in self._weights.items()} | self._weights
-        with safe_open(file, "pt") as saved:
-            for full_key in saved.keys():  # noqa: SIM118 - it is no mapping
-                name, _, key = full_key.rpartition("/")
-                weight, value = weights[name], saved.get_tensor(full_key)
-                states[weight][key] = (shard_like(value, weight) if value.ndim else value.clone()).to(device)
+    def load_state(self, state: Mapping[str, Mapping[str, Tensor]], device: torch.device) -> None:
         self.adam.state.clear()
-        self.adam.state.update(states)
+        self.adam.state.update({self.weights[name]: dict(own) for name, own in state.items()})
+        self.move_to(device)

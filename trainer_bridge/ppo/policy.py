@@ -17,6 +17,7 @@ from rollout.transformers_models import (
     BACKEND_ATTENTION,
     body_names,
     has_plain_attention,
+    layers_of,
     read_causal_model,
     set_attention,
     steady_rope_length,
@@ -90,8 +91,7 @@ class Policy(nn.Module):
     @property
     def layers(self) -> list[nn.Module]:
         """The blocks that are sharded, and checkpointed, one at a time."""
-        names = self.model._no_split_modules or ()
-        return [module for module in self.model.modules() if type(module).__name__ in names]
+        return layers_of(self.model)
 
     def checkpoint_layers(self) -> None:
         """Turns on gradient checkpointing. transformers' own switch works only in training mode, with dropout on."""

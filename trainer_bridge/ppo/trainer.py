@@ -8,27 +8,31 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rollout.errors import require
 from rollout.model import load_tokenizer, read_model_config
-from rollout.transformers_models import remove_towers
 from trainer_bridge.algorithms.balance import balance_for
 from trainer_bridge.algorithms.objective import Advantage, Objective, PolicyLoss
 from trainer_bridge.batch import Batch
 from trainer_bridge.ppo.learner import Learner
 from trainer_bridge.ppo.lora import Adapter
 from trainer_bridge.ppo.optimizer import Optimizer
-from trainer_bridge.ppo.policy import Policy, Sample, read_model
+from trainer_bridge.ppo.policy import Policy, Sample
 from trainer_bridge.ppo.storage.export import Exporter
+from trainer_bridge.ppo.storage.optimizer_files import read_optimizer, save_optimizer
 from trainer_bridge.ppo.storage.policy_files import VALUE_HEAD_FILE, PolicyFiles
+from trainer_bridge.ppo.storage.sharded_model import ShardedModel
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
 from trainer_bridge.trainer import StepResult
 
-OPTIMIZER_FILE = "trainer/optimizer.safetensors"
 STATE_FILE = "trainer/state.json"
+
+
+def require_no_checkpoint(folder: Path) -> None:
+    """Shards of two checkpoints would mix."""
+    require(not (folder / STATE_FILE).parent.is_dir(), f"{folder} already holds a checkpoint: choose a new folder")
 
 
 class PPOTrainer:
@@ -55,19 +59,19 @@ class PPOTrainer:
         self._reference = None
         # First, and offloaded at once: beside engines that are awake, there is room for only one model.
         if (spec.kl_coef or spec.track_kl) and not spec.lora_rank:
-            remove_towers(model := read_model(spec.model, spec.trust_remote_code))
-            self._reference = Policy(model, dtype, spec.packing, spec.share_prefixes)
-            self._worker_group.place(self._reference.requires_grad_(False), self._reference.layers, dtype)
+            self._reference = self._read_reference(dtype)
             if spec.offload:
                 self._reference.to(self._idle_device)
-        towers = remove_towers(model := read_model(spec.model, spec.trust_remote_code))
-        self.policy = Policy(model, dtype, spec.packing, spec.share_prefixes, balance_for(model.config))
+        sharded = ShardedModel(spec.model, spec.trust_remote_code, self._worker_group)
+        model, towers = sharded.model, sharded.remove_towers()
+        with sharded.running():
+            self.policy = Policy(model, dtype, spec.packing, spec.share_prefixes, balance_for(model.config))
         adapter = Adapter(model, spec) if spec.lora_rank else None
         writer = adapter or Exporter(spec.model, model, towers, self._worker_group)
         if spec.gradient_checkpointing:
             self.policy.checkpoint_layers()
-        self._worker_group.place(self.policy, self.policy.layers, dtype)
-        self._optimizer = Optimizer(self.policy, spec, self._worker_group)
+        self._worker_group.place(self.policy, sharded.filled_layers(), dtype)
+        self._optimizer = Optimizer(self.policy, spec)
         tokenizer = load_tokenizer(spec.model, spec.trust_remote_code)
         self._files = PolicyFiles(self.policy, writer, tokenizer, self._worker_group, spec.trust_remote_code)
         objective = Objective(spec, advantage, policy_loss)
@@ -103,21 +107,30 @@ class PPOTrainer:
         self._offload()
 
     def save_checkpoint(self, folder: Path) -> None:
-        # The optimizer's gathering comes first: a worker that fails to write must not be waited for.
-        state = self._optimizer.gather_state()
+        require_no_checkpoint(Path(folder))
+        # The collectives come first: a worker that fails to write its shard must not be waited for.
         self.save_weights(folder)
-        if state is not None:
-            Path(folder, OPTIMIZER_FILE).parent.mkdir()
-            save_file(state, Path(folder, OPTIMIZER_FILE))
-            Path(folder, STATE_FILE).write_text(json.dumps(self._learner.state()))
+        names = save_optimizer(Path(folder), self._optimizer.state(), self._worker_group)
+        if not self._worker_group.rank:
+            Path(folder, STATE_FILE).write_text(json.dumps(self._learner.state() | {"optimizer": names}))
 
     def load_checkpoint(self, folder: Path) -> None:
-        for name in (VALUE_HEAD_FILE, OPTIMIZER_FILE, STATE_FILE):
+        for name in (VALUE_HEAD_FILE, STATE_FILE):
             require(Path(folder, name).is_file(), f"the checkpoint {folder} lacks {name}: restore it")
+        state = json.loads(Path(folder, STATE_FILE).read_text())
         self._files.load(Path(folder))
-        self._optimizer.load_state(Path(folder, OPTIMIZER_FILE), self._idle_device)
+        moments = read_optimizer(Path(folder), state.pop("optimizer", None), self._optimizer.weights)
+        self._optimizer.load_state(moments, self._idle_device)
         self._offload()
-        self._learner.load_state(json.loads(Path(folder, STATE_FILE).read_text()))
+        self._learner.load_state(state)
+
+    def _read_reference(self, dtype: torch.dtype) -> Policy:
+        sharded = ShardedModel(self.spec.model, self.spec.trust_remote_code, self._worker_group)
+        sharded.remove_towers()
+        with sharded.running():
+            reference = Policy(sharded.model, dtype, self.spec.packing, self.spec.share_prefixes)
+        self._worker_group.place(reference.requires_grad_(False), sharded.filled_layers(), dtype)
+        return reference
 
     @contextmanager
     def _loaded(self) -> Iterator[None]:

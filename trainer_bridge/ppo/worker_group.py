@@ -62,6 +62,8 @@ class WorkerGroup:
 
     def shard(self, whole: Tensor) -> Tensor:
         """A copy in host memory of this worker's shard of `whole`, which every worker has read."""
+        if isinstance(whole, DTensor):
+            return whole
         if self._mesh is None or not whole.ndim:
             return whole.clone()
         rows = math.ceil(len(whole) / self.size)
@@ -73,15 +75,6 @@ class WorkerGroup:
         """Gathers a tensor on every worker's device. A matrix is cast first, so that less travels."""
         return full_tensor(cast_matrix(tensor.detach(), matrix_dtype).to(self.device))
 
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-        """Gathers the unsharded tensors on rank 0, which writes them. The other ranks get None."""
-        gathered = {}
-        for name, tensor in tensors.items():
-            full = self.whole(tensor)
-            if not self.rank:
-                gathered[name] = full.cpu()
-        return None if self.rank else gathered
-
 
 def cast_matrix(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return tensor.to(dtype) if dtype and tensor.ndim > 1 and tensor.is_floating_point() else tensor
@@ -91,10 +84,8 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def shard_like(full: Tensor, weight: Tensor) -> Tensor:
-    """This worker's shard of `full`, which every worker has read, sharded like `weight`."""
-    # A copy, or the file would stay mapped, and its space taken, after it is deleted.
-    full = full.to(weight.device, copy=True)
-    if not isinstance(weight, DTensor):
-        return full
-    return distribute_tensor(full, weight.device_mesh, weight.placements, src_data_rank=None)
+def shard_like(saved: Tensor, weight: Tensor) -> Tensor:
+    """This worker's shard of `saved`, sharded like `weight`. Every worker has read it whole, or its own shard."""
+    if isinstance(saved, DTensor) or not isinstance(weight, DTensor):
+        return saved.to(weight.device)
+    return distribute_tensor(saved.to(weight.device), weight.device_mesh, weight.placements, src_data_rank=None)

@@ -45,7 +45,7 @@ def test_a_part_reads_back_as_it_was_written(tmp_path):
 
 def test_config_and_metrics_are_standard_toml_and_json(tmp_path):
     RunFolder(tmp_path, {"engine": {"gpus": None, "replicas": 2}}, {}).add_metrics({"step": 0, "loss": float("nan")})
-    assert tomllib.loads((tmp_path / "config.toml").read_text()) == {"format": 1, "engine": {"replicas": 2}}
+    assert tomllib.loads((tmp_path / "config.toml").read_text()) == {"format": 2, "engine": {"replicas": 2}}
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 0, "loss": null}\n'
 
 

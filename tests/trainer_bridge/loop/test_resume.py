@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from rollout import BlockingClient, RolloutError, Sampling, single_turn
+from tests.support.gradients import optimizer_state
 from trainer_bridge import PPOTrainer, Schedule, TrainerSpec, train
 
 TASKS = [{"prompt": f"number {number}"} for number in range(5)]
@@ -49,9 +50,11 @@ def test_a_run_that_crashed_ends_where_an_unbroken_one_does(run, tmp_path):
 
     assert [metrics["reward"] for metrics in history] == [metrics["reward"] for metrics in expected]
     assert checkpoints(broken) == [4, 6]
-    for file in ("model.safetensors", "value_head/weights.safetensors", "trainer/optimizer.safetensors"):
+    for file in ("model.safetensors", "value_head/weights.safetensors"):
         states = [load_file(out / "checkpoints/step-000006" / file) for out in (whole, broken)]
         torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+    states = [optimizer_state(out / "checkpoints/step-000006") for out in (whole, broken)]
+    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
     frames = [
         pandas.read_parquet(out / "trajectories")[["step", "epoch", "task_id", "text"]] for out in (whole, broken)
     ]
@@ -87,6 +90,6 @@ def test_other_tasks_and_a_damaged_checkpoint_are_refused(run, tmp_path):
     run(tmp_path, steps=1)
     with pytest.raises(RolloutError, match="holds another run: tasks was"):
         run(tmp_path, tasks=TASKS[::-1])
-    (tmp_path / "checkpoints/step-000001/trainer/optimizer.safetensors").unlink()
-    with pytest.raises(RolloutError, match=r"lacks trainer/optimizer\.safetensors"):
+    next(tmp_path.glob("checkpoints/step-000001/trainer/optimizer/*.safetensors")).unlink()
+    with pytest.raises(RolloutError, match="restore all of trainer/optimizer"):
         run(tmp_path)

@@ -13,7 +13,14 @@ from torch.testing import assert_close
 from engine_launcher.conformance.models import Reference, build_model
 from rollout.errors import InputError
 from tests.support.families import FAMILIES, FamilyReference, build_family, edit_config
-from tests.support.gradients import gradients_of, relative_error, unclipped, uneven_batch, with_bfloat16_matrices
+from tests.support.gradients import (
+    gradients_of,
+    relative_error,
+    rewrite_as_format_1,
+    unclipped,
+    uneven_batch,
+    with_bfloat16_matrices,
+)
 from trainer_bridge import PPOTrainer
 
 PROBE = list(range(40, 110))
@@ -120,8 +127,8 @@ def test_a_checkpoint_of_what_the_causal_auto_class_loads_resumes(tmp_path, monk
     """Release 0.1 wrote those: Qwen3.5 without its tower, and Gemma 3 with an adapter on its tower too."""
     spec = unclipped(build_family(tmp_path / "model", family), **settings)
     with monkeypatch.context() as patch:
-        patch.setattr("trainer_bridge.ppo.trainer.read_model", lambda model, _: Reference(model).model)
-        patch.setattr("trainer_bridge.ppo.trainer.remove_towers", lambda _: {})
+        patch.setattr("trainer_bridge.ppo.storage.sharded_model.read_model", lambda model, _: Reference(model).model)
+        patch.setattr("trainer_bridge.ppo.storage.sharded_model.remove_towers", lambda _: {})
         patch.setattr("trainer_bridge.ppo.lora.body_names", lambda _: ["model"])
         patch.setattr(
             "trainer_bridge.ppo.storage.export.Exporter.write", lambda own, _, to: own._model.save_pretrained(to)
@@ -129,6 +136,7 @@ def test_a_checkpoint_of_what_the_causal_auto_class_loads_resumes(tmp_path, monk
         old = PPOTrainer(spec)
         old.step(uneven_batch(groups=1))
         old.save_checkpoint(tmp_path / "old")
+    rewrite_as_format_1(tmp_path / "old")
     new = PPOTrainer(spec)
     new.load_checkpoint(tmp_path / "old")
     for trainer in (old, new):

@@ -12,8 +12,9 @@ from rollout.errors import InputError, require
 from rollout.model import is_adapter
 from rollout.transformers_models import body_names
 from trainer_bridge.ppo.lora import Adapter
-from trainer_bridge.ppo.policy import Policy, read_model, text_only_name
+from trainer_bridge.ppo.policy import Policy, text_only_name
 from trainer_bridge.ppo.storage.export import Exporter
+from trainer_bridge.ppo.storage.sharded_model import ShardedModel
 from trainer_bridge.ppo.worker_group import WorkerGroup, shard_like
 
 # In a folder of its own, because engines load every safetensors file that lies beside the model's.
@@ -72,13 +73,13 @@ class PolicyFiles:
     def _load_model(self, folder: Path) -> None:
         if is_adapter(folder):
             raise InputError(f"{folder} holds another model, a LoRA adapter: set lora_rank to train it")
-        model, weights = read_model(folder, self._trust_remote_code), self._weights()
-        saved, own_config = model.state_dict(), self._policy.model.config
-        if model.config.model_type == own_config.get_text_config().model_type != own_config.model_type:
+        saved = ShardedModel(folder, self._trust_remote_code, self._worker_group)
+        weights, own_config = self._weights(), self._policy.model.config
+        if saved.model.config.model_type == own_config.get_text_config().model_type != own_config.model_type:
             # What it lacks belongs to the vision tower, which is never trained.
             language_model = (f"{body_names(self._policy.model)[-1]}.", "lm_head.")
             weights = {text_only_name(name): own for name, own in weights.items() if name.startswith(language_model)}
-        _assign(weights, saved, folder)
+        _assign(weights, saved.weights(), folder)
 
     def _weights(self) -> dict[str, Tensor]:
         if self._adapter:

@@ -34,7 +34,7 @@ def write_weights(folder: Path, layout: Mapping[str, Tensor], tensors: Iterable[
         assert (tensor.shape, tensor.dtype) == (layout[name].shape, layout[name].dtype), name
         with (folder / split.tensor_to_filename[name]).open("r+b") as output:
             output.seek(offsets.pop(name))
-            output.write(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+            output.write(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     assert not offsets, sorted(offsets)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}

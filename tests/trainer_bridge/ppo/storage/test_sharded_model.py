@@ -1,0 +1,111 @@
+"""Three workers, whose shards are uneven or empty, against one worker in this process."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from engine_launcher import ray_cluster
+from rollout import InputError
+from tests.support.families import FAMILIES, build_family
+from tests.support.gradients import adam_means, rewrite_as_format_1, unclipped, uneven_batch
+from trainer_bridge import PPOTrainer, RayTrainer
+from trainer_bridge.ppo.storage.sharded_model import ShardedModel
+
+pytestmark = pytest.mark.faults
+PROBE = list(range(40, 70))
+
+
+@pytest.fixture(scope="module")
+def three(tiny_model):
+    with ray_cluster(cpus=2, gpus=0), RayTrainer(unclipped(tiny_model, workers=3)) as trainer:
+        yield trainer
+
+
+def read_and_load(_, model, other):
+    """Runs in the workers, where a new trainer takes a second, and new workers would take ten."""
+    trainer = PPOTrainer(unclipped(model, workers=3))
+    first = trainer.logprobs(PROBE), {name: own.clone() for name, own in trainer.named_weights(torch.bfloat16)}
+    trainer.load_weights(other)
+    return first, (trainer.logprobs(PROBE), dict(trainer.named_weights()))
+
+
+def rewrite(model, change):
+    file = Path(model, "model.safetensors")
+    save_file(change({name: own.clone() for name, own in load_file(file).items()}), file, {"format": "pt"})
+
+
+def assert_same_as_one_worker(three, model, other):
+    one = PPOTrainer(unclipped(model))
+    expected = [(one.logprobs(PROBE), {name: own.clone() for name, own in one.named_weights(torch.bfloat16)})]
+    one.load_weights(other)
+    expected.append((one.logprobs(PROBE), dict(one.named_weights())))
+    for found in three._on_workers(read_and_load, model, other):
+        for (logprobs, weights), (alone, whole) in zip(found, expected, strict=True):
+            assert logprobs == pytest.approx(alone, abs=1e-4) and list(weights) == list(whole)
+            assert_close(weights, whole, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_read_loaded_and_exported_as_by_one_worker(three, tmp_path, family):
+    model, other = (build_family(tmp_path / name, family) for name in ("model", "other"))
+    rewrite(other, lambda stored: {name: (0.9 * own).bfloat16() for name, own in stored.items()})
+    assert_same_as_one_worker(three, model, other)
+
+
+def test_a_head_that_differs_from_its_tied_embeddings_and_unused_tensors_are_kept(three, tmp_path):
+    model = build_family(tmp_path, "qwen3")
+    extra = {
+        "lm_head.weight": torch.randn(load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"].shape)
+    }
+    rewrite(model, lambda stored: stored | extra | {"mtp.fc.weight": torch.randn(4, 4), "mtp.count": torch.tensor(3)})
+    assert_same_as_one_worker(three, model, model)
+
+
+def test_a_model_that_lacks_a_layers_weight_is_refused(three, tmp_path):
+    model = build_family(tmp_path, "qwen3")
+    rewrite(model, lambda stored: {name: own for name, own in stored.items() if "1.mlp.up_proj" not in name})
+    with pytest.raises(InputError, match="lacks 1 of the model's weights"):
+        three.load_weights(model)
+
+
+def whole_layers(trainer, model):
+    """The layers that hold their weights: after reading, as each one runs, and afterwards."""
+    sharded, seen = ShardedModel(model, False, trainer._worker_group), []
+    layers = sharded.model.model.layers
+
+    def look(*_):
+        seen.append([any(own.untyped_storage().nbytes() > 4 for own in layer.parameters()) for layer in layers])
+
+    look()
+    for layer in layers:
+        layer.mlp.register_forward_hook(look)
+    with sharded.running(), torch.no_grad():
+        sharded.model(torch.tensor([PROBE]))
+    look()
+    return seen
+
+
+def test_a_worker_holds_one_whole_layer_at_most(three, tmp_path):
+    expected = [[False, False], [True, False], [False, True], [False, False]]
+    assert three._on_workers(whole_layers, build_family(tmp_path, "qwen3_moe")) == [expected] * 3
+
+
+def test_a_checkpoint_of_either_format_resumes_on_another_number_of_workers(three, tiny_model, tmp_path):
+    one = PPOTrainer(unclipped(tiny_model))
+    for index, (source, target) in enumerate([(three, one), (one, three), (one, three)]):
+        source.step(uneven_batch(index, groups=1))
+        source.save_checkpoint(folder := tmp_path / str(index))
+        if index == 2:
+            rewrite_as_format_1(folder)
+        target.load_checkpoint(folder)
+        assert_close(adam_means(target), adam_means(source), atol=0, rtol=0)
+
+
+def test_the_workers_outlive_a_failure_to_write(three, tmp_path):
+    (tmp_path / "model.safetensors").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space left"):
+        three.save_weights(tmp_path)
+    assert len(three.logprobs(PROBE)) == len(PROBE) - 1
