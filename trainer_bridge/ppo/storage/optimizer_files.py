@@ -14,9 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from torch.distributed.checkpoint.planner import SavePlan
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
 
 from rollout.errors import InputError, require
@@ -33,14 +37,14 @@ SMALLEST_FILE_BYTES = 2**22
 State = dict[str, dict[str, Tensor]]
 
 
-class _ShardWriter(dcp.HuggingFaceStorageWriter):
+class _ShardWriter(HuggingFaceStorageWriter):
     """Names its files by `rank`. Without collectives, the library takes every worker for the first."""
 
     def __init__(self, folder: Path, files: dict[str, int], rank: int) -> None:
         super().__init__(str(folder), files, save_distributed=True)
         self._shard = {"shard_index": rank + 1}
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         (plan,) = super().prepare_global_plan(plans)
         return [dataclasses.replace(plan, storage_data=plan.storage_data | self._shard)]
 
@@ -53,7 +57,7 @@ def save_optimizer(folder: Path, state: State, worker_group: WorkerGroup) -> lis
     files = {name: 1 + end // per_file for name, end in zip(tensors, itertools.accumulate(sizes), strict=True)}
     own = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor) or not worker_group.rank}
     with _plain_errors():
-        dcp.save(own, storage_writer=_ShardWriter(folder / SHARDS_FOLDER, files, worker_group.rank), no_dist=True)
+        save(own, storage_writer=_ShardWriter(folder / SHARDS_FOLDER, files, worker_group.rank), no_dist=True)
     return list(tensors)
 
 
@@ -63,7 +67,7 @@ def read_optimizer(folder: Path, names: list[str] | None, weights: Mapping[str, 
         return {}
     needed = SHARDS_FOLDER if names else FORMAT_1_FILE
     require((folder / needed).exists(), f"the checkpoint {folder} lacks {needed}: restore it")
-    reader = dcp.HuggingFaceStorageReader(str(folder / needed if names else (folder / needed).parent))
+    reader = HuggingFaceStorageReader(str(folder / needed if names else (folder / needed).parent))
     try:
         saved: dict[str, Any] = reader.read_metadata().state_dict_metadata
     except SafetensorError as error:
@@ -84,7 +88,7 @@ def read_optimizer(folder: Path, names: list[str] | None, weights: Mapping[str, 
         )
         tensors[full_name] = state.setdefault(own_names[name], {})[key] = tensor
     with _plain_errors():
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
+        load(tensors, storage_reader=reader, no_dist=True)
     return state
 
 
@@ -95,5 +99,5 @@ def _plain_errors() -> Iterator[None]:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
             yield
-        except dcp.CheckpointException as wrapper:
+        except CheckpointException as wrapper:
             raise next(iter(wrapper.failures.values()))[0] from None
