@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import ray
 
+import rollout_weights
 from engine_launcher.kinds import command_for
 from engine_launcher.kinds.base import ReplicaConfig
 from engine_launcher.processes.scratch import scratch_folder
@@ -44,6 +45,7 @@ class EngineActor:
             "CUDA_VISIBLE_DEVICES": ",".join(devices),
             # Engines call tools of their own environment, such as ninja.
             "PATH": os.pathsep.join([str(Path(spec.python or "").parent), inherited.get("PATH", "")]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [inherited.get("PYTHONPATH"), _expose_receiver(scratch)])),
         }
         command = partial(command_for, replica._replace(spec=spec, environment=environment, scratch=str(scratch)))
         try:
@@ -69,3 +71,11 @@ class EngineActor:
     def stop(self) -> None:
         if self._server:
             self._server.stop()
+
+
+def _expose_receiver(scratch: Path) -> str:
+    """A folder from which an engine can import `rollout_weights`, and nothing else of this environment."""
+    (folder := scratch / "packages").mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (folder / "rollout_weights").symlink_to(Path(rollout_weights.__file__).parent)
+    return str(folder)

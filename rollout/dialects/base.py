@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -143,6 +143,14 @@ class Dialect(ABC):
 
     async def load_weights(self, path: str, version: int) -> None:
         """While paused: loads the weights, clears the prefix cache unless the user keeps it, and sets the version."""
+        raise self._cannot_update()
+
+    async def ask_receivers(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        """Passes a request to the weight receiver in each of the engine's workers, and returns their answers."""
+        raise RefusedError(f"{type(self).__name__} takes weights only as files")
+
+    async def finish_update(self, version: int) -> None:
+        """While paused, after the receivers have loaded weights: does the rest of `load_weights`."""
         raise self._cannot_update()
 
     async def load_adapter(self, path: str, version: int) -> None:

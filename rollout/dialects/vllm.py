@@ -15,7 +15,7 @@ from rollout.dialects.compact import parse_reply
 from rollout.dialects.http import Link
 from rollout.dialects.reply import Reply
 from rollout.dialects.scores import parse_packed_scores, parse_prompt_logprobs
-from rollout.errors import EngineError, NotServedError, RefusedError, printable, warn_once
+from rollout.errors import EngineError, NotServedError, RefusedError, ReplyError, printable, warn_once
 from rollout.records import Scores
 from rollout.sampling import Sampling
 from rollout.threads import off_loop
@@ -40,6 +40,10 @@ class _WeightInfo(msgspec.Struct):
 
 class _SleepState(msgspec.Struct):
     is_sleeping: bool
+
+
+class _Answers(msgspec.Struct):
+    results: list[dict[str, Any]]
 
 
 class _Capabilities(msgspec.Struct):
@@ -125,6 +129,22 @@ class VllmDialect(Dialect):
 
     async def load_weights(self, path: str, version: int) -> None:
         await self._link.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        await self.finish_update(version)
+
+    async def ask_receivers(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        if not await self._has_receiver():
+            raise RefusedError("it takes weights only as files, as it was not started by launch() with the plugin")
+        reply = await self._link.post("/collective_rpc", {"method": "rollout_weights", "kwargs": {"request": request}})
+        try:
+            return msgspec.convert(reply, _Answers).results
+        except msgspec.ValidationError as error:
+            raise ReplyError(f"/collective_rpc gave an unexpected reply ({error})") from None
+
+    async def _has_receiver(self) -> bool:
+        capabilities = await self._link.get(COMPACT_ROUTE, _Capabilities)
+        return bool(capabilities and "weights" in capabilities.features)
+
+    async def finish_update(self, version: int) -> None:
         await self._unload_adapter()
         await self._finish_update(version)
 

@@ -1,0 +1,96 @@
+"""Memory that other processes of this machine can map: in the host, or on a GPU through CUDA IPC.
+
+A handle is plain JSON. Host memory has no name in any folder, so it needs no room in /dev/shm, and ends with its
+process, however that ends.
+"""
+
+import mmap
+import os
+import secrets
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Handle = dict[str, Any]
+NAME_PREFIX = "rollout-weights-"
+
+
+class TransferError(Exception):
+    """Weights did not arrive whole."""
+
+
+class HostFile:
+    """A file in memory."""
+
+    def __init__(self) -> None:
+        if not hasattr(os, "memfd_create"):
+            raise TransferError("only Linux can share memory this way")
+        name = NAME_PREFIX + secrets.token_hex(8)
+        self.descriptor = os.memfd_create(name)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.handle: Handle = {"pid": os.getpid(), "descriptor": self.descriptor, "name": name}
+
+    def write(self, content: bytes) -> None:
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.truncate(file.seek(0))
+            file.write(content)
+
+
+class SharedBytes:
+    """`size` bytes on `device`, as the tensor `data`. Others map them with `map_bytes(handle)`."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        size = max(size, 1)
+        if device.type == "cuda":
+            self.data = torch.zeros(size, dtype=torch.uint8, device=device)
+            _, *fields = self.data.untyped_storage()._share_cuda_()
+            fields = [{"hex": field.hex()} if isinstance(field, bytes) else field for field in fields]
+            self.handle: Handle = {"gpu": gpu_uuid(self.data.device.index), "fields": fields}
+        else:
+            self._file = HostFile()
+            os.ftruncate(self._file.descriptor, size)
+            self.data = torch.frombuffer(mmap.mmap(self._file.descriptor, size), dtype=torch.uint8)
+            self.handle = self._file.handle
+
+
+def gpu_uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+def visible_gpus() -> list[str]:
+    """The UUIDs of this process's GPUs, by index. Each process numbers them in its own way."""
+    return [gpu_uuid(index) for index in range(torch.cuda.device_count())]
+
+
+def read_file(handle: Handle) -> bytes:
+    with open(_path_of(handle), "rb") as file:
+        return file.read()
+
+
+def map_bytes(handle: Handle) -> Tensor:
+    if "gpu" not in handle:
+        with open(_path_of(handle), "rb") as file:
+            # A private mapping, since some loaders change what they are given in place.
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    if handle["gpu"] not in (gpus := visible_gpus()):
+        raise TransferError("the weights are on a GPU that this engine does not see")
+    torch.cuda.init()
+    fields = [bytes.fromhex(field["hex"]) if isinstance(field, dict) else field for field in handle["fields"]]
+    storage = torch.UntypedStorage._new_shared_cuda(gpus.index(handle["gpu"]), *fields)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _path_of(handle: Handle) -> str:
+    path = f"/proc/{int(handle['pid'])}/fd/{int(handle['descriptor'])}"
+    try:
+        # On another machine, the same numbers name some other file.
+        if handle["name"].startswith(NAME_PREFIX) and os.readlink(path) == f"/memfd:{handle['name']} (deleted)":
+            return path
+    except OSError:
+        pass
+    raise TransferError(
+        "the memory with the weights is out of reach: its process has ended, or belongs to another machine, "
+        "container or user"
+    )
