@@ -11,7 +11,7 @@ from engine_launcher.embedded.request import OutputDelta
 from rollout.errors import InputError, require
 from rollout.sampling import Sampling
 
-CAPABILITIES = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "score", "batch"]}
+CAPABILITIES = {"protocol": 1, "encodings": ["pairs", "packed"], "features": ["flush", "score", "batch", "weights"]}
 MAX_TOP_K = 1024
 
 

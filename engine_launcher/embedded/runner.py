@@ -1,6 +1,7 @@
 """The model runner: prefill, decode and scoring, and the prefix cache."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from rollout.transformers_models import (
     shared_length,
     steady_rope_length,
 )
+from rollout_weights.receiver import answer
 
 PROMPT_CHUNK_TOKENS = 1024
 SCORE_CHUNK_TOKENS = 128
@@ -60,6 +62,8 @@ class Runner:
         # Least recently used first.
         self._prompts: list[CachedPrompt] = []
         loaded = self._read(model)
+        self._config = copy.deepcopy(loaded.config)
+        _adapt(loaded)
         self._shapes = _shapes(loaded)
         self._install(loaded)
         config = self._model.config.get_text_config()
@@ -77,8 +81,21 @@ class Runner:
 
     def load_weights(self, folder: str) -> None:
         """Replaces the model, and drops any adapter. If `folder` cannot be read, the old one stays."""
-        model = self._read(folder)
-        require(_shapes(model) == self._shapes, f"{folder} holds another architecture than the running model")
+        self._replace(self._read(folder), folder)
+
+    def ask_receiver(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        return answer(request, self._model, self._load_tensors)
+
+    def _load_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Like `load_weights`. transformers renames and joins the tensors as it does those of a folder."""
+        options = {"config": copy.deepcopy(self._config), "dtype": self._dtype, "output_loading_info": True}
+        model, report = type(self._model).from_pretrained(None, state_dict=dict(tensors), **options)
+        require(not report["missing_keys"], f"the update lacks {min(report['missing_keys'], default='')}")
+        self._replace(model.eval(), "the update")
+
+    def _replace(self, model: Any, source: str) -> None:
+        _adapt(model)
+        require(_shapes(model) == self._shapes, f"{source} holds another architecture than the running model")
         self.unload_adapter()
         self._install(model)
 
@@ -184,14 +201,7 @@ class Runner:
             del self._prompts[0]
 
     def _read(self, model: str) -> Any:
-        loaded = read_causal_model(model, self._trust_remote_code, dtype=self._dtype, use_safetensors=True)
-        remove_towers(loaded)
-        if not (has_plain_attention(loaded) or attach_states(loaded)):
-            raise _unsupported(loaded)
-        set_attention(loaded, BACKEND_ATTENTION)
-        # Otherwise every pass would compute the router's balance loss.
-        loaded.config.output_router_logits = loaded.config.get_text_config().output_router_logits = False
-        return loaded
+        return read_causal_model(model, self._trust_remote_code, dtype=self._dtype, use_safetensors=True)
 
     def _install(self, model: Any) -> None:
         # The old model leaves the device before the new one arrives.
@@ -200,9 +210,18 @@ class Runner:
         model.to(self.device)
         if self.device.type == "cpu":
             pack_linear_layers(model)
-            # The rest is still mapped from a file, which its writer may reuse for the next version.
-            for weight in model.parameters():
+            # The rest is still mapped from a file or shared memory, which its writer may reuse for the next version.
+            for weight in (*model.parameters(), *model.buffers()):
                 weight.data = weight.data.clone()
+
+
+def _adapt(model: Any) -> None:
+    remove_towers(model)
+    if not (has_plain_attention(model) or attach_states(model)):
+        raise _unsupported(model)
+    set_attention(model, BACKEND_ATTENTION)
+    # Otherwise every pass would compute the router's balance loss.
+    model.config.output_router_logits = model.config.get_text_config().output_router_logits = False
 
 
 def _unsupported(model: Any) -> InputError:

@@ -8,7 +8,7 @@ import random
 import secrets
 from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -49,9 +49,16 @@ class _WeightsPath(msgspec.Struct):
     weights_path: str
 
 
-class _Reload(msgspec.Struct):
-    method: Literal["reload_weights"]
+class _Reload(msgspec.Struct, tag_field="method", tag="reload_weights"):
     kwargs: _WeightsPath
+
+
+class _ReceiverRequest(msgspec.Struct):
+    request: str
+
+
+class _AskReceiver(msgspec.Struct, tag_field="method", tag="rollout_weights"):
+    kwargs: _ReceiverRequest
 
 
 class _NewAdapter(msgspec.Struct):
@@ -98,7 +105,7 @@ class Server:
                 web.post("/v1/load_lora_adapter", self._load_adapter),
                 web.post("/v1/unload_lora_adapter", self._unload_adapter),
                 web.post("/reset_prefix_cache", self._reset_prefix_cache),
-                web.post("/collective_rpc", self._reload_weights),
+                web.post("/collective_rpc", self._collective_rpc),
                 web.post("/update_weight_version", self._update_weight_version),
             ]
         )
@@ -224,12 +231,19 @@ class Server:
     async def _reset_prefix_cache(self, _: web.Request) -> web.Response:
         return web.json_response({"success": await self._call(self._scheduler.reset_prefix_cache)})
 
-    async def _reload_weights(self, request: web.Request) -> web.Response:
-        folder = (await _read(request, _Reload)).kwargs.weights_path
-        self._require_loadable(folder)
+    async def _collective_rpc(self, request: web.Request) -> web.Response:
+        call: _Reload | _AskReceiver = _decode(await request.read(), _Reload | _AskReceiver)
+        if isinstance(call, _AskReceiver):
+            return web.json_response({"results": [await self._ask_receiver(_decode(call.kwargs.request, dict))]})
+        self._require_loadable(folder := call.kwargs.weights_path)
         await self._call(lambda: self._scheduler.runner.load_weights(folder))
         del self._cards[1:]
         return web.json_response({"results": [None]})
+
+    async def _ask_receiver(self, request: dict[str, Any]) -> dict[str, Any]:
+        if request.get("action") == "load":
+            self._require_paused_and_awake()
+        return await self._call(lambda: self._scheduler.runner.ask_receiver(request))
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
         """Loads a LoRA adapter. Unlike in vLLM, it serves every request, whichever model that names."""
@@ -247,6 +261,9 @@ class Server:
 
     def _require_loadable(self, folder: str) -> None:
         require(Path(folder).is_dir(), f"{folder} is not a folder on the engine's machine")
+        self._require_paused_and_awake()
+
+    def _require_paused_and_awake(self) -> None:
         require(self._scheduler.paused, "pause the engine before loading weights")
         require(not self._scheduler.runner.is_asleep, "wake the engine before loading weights")
 
@@ -260,8 +277,13 @@ class Server:
 
 
 async def _read(request: web.Request, body_type: type[T]) -> T:
+    body: T = _decode(await request.read(), body_type)
+    return body
+
+
+def _decode(text: bytes | str, body_type: Any) -> Any:
     try:
-        return msgspec.json.decode(await request.read(), type=body_type)
+        return msgspec.json.decode(text, type=body_type)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(str(error)) from None
 

@@ -18,6 +18,7 @@ from rollout.transformers_models import linear_layer_names, skeleton_of
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
 PLUGIN_NAME = "rollout"
 CPU_WORKER = "rollout_vllm_cpu_worker.RepackingWorker"
+WEIGHT_RECEIVER = "rollout_vllm_weights.WeightReceiver"
 ALWAYS_TIED = ("gemma2", "gemma3n", "gemma3n_text", "cohere", "cohere2", "cohere2_moe")
 # The only limits that vLLM accepts.
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -66,6 +67,8 @@ def command(replica: ReplicaConfig, port: int) -> Command:
     }
     if spec.plugin:
         environment["VLLM_PLUGINS"] = _plugin_names(replica)
+        # vLLM has room for one. The user's own, in `args`, comes later and wins.
+        arguments += ["--worker-extension-cls", WEIGHT_RECEIVER]
     if replica.api_key:
         arguments += ["--middleware", "rollout_vllm_guard.RequireKey"]
     if spec.plugin or replica.api_key:

@@ -218,6 +218,8 @@ async def start(engine: Any, state: Any, args: Any) -> dict[str, Any]:
     handler = state.rollout_handler = await _checked_handler(engine, state.serving_tokens)
     # An abort by id reaches only one of several API servers, so there each request needs a connection to close.
     features = ["flush"] if (args.api_server_count or 1) > 1 else ["flush", "batch"]
+    if args.worker_extension_cls == "rollout_vllm_weights.WeightReceiver":
+        features.append("weights")
     warnings = [] if handler.receiver.has_received else [SLOW_PATH]
     for warning in warnings:
         log.warning("Rollout: %s", warning)

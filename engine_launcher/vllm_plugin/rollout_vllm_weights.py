@@ -1,15 +1,21 @@
 """Lets vLLM's workers take weights from shared memory. Use it with `--worker-extension-cls`."""
 
+import json
 from typing import Any
 
 
 class WeightReceiver:
-    def rollout_weights(self: Any, request: dict[str, Any]) -> dict[str, Any]:
-        """Called through /collective_rpc, whose arguments are JSON."""
+    def rollout_weights(self: Any, request: str) -> dict[str, Any]:
+        """Called through /collective_rpc, with a request in JSON."""
         from rollout_weights.receiver import answer
 
         try:
             model = self.get_model()
         except NotImplementedError:
-            return {"error": f"{type(self).__name__} does not give its model"}
-        return answer(request, model, lambda tensors: self.reload_weights(weights_iterator=tensors))
+            return {"error": f"its {type(self).__name__} does not give the model"}
+        fields = json.loads(request)
+        result = answer(fields, model, lambda tensors: self.reload_weights(weights_iterator=tensors))
+        if fields["action"] == "load" and "error" in result:
+            # With data parallelism, only the first rank's result is returned, but any rank's exception is.
+            raise RuntimeError(result["error"])
+        return result

@@ -89,6 +89,7 @@ class VllmDialect(Dialect):
     def __init__(self, link: Link, preferences: Preferences, cards: list[openai.ModelCard], label: str | None) -> None:
         card = cards[0]
         self._has_adapter = any(other.id == ADAPTER_NAME for other in cards)
+        self._has_receiver = False
         self._link = link
         self._preferences = preferences
         self._base_name = card.id
@@ -132,17 +133,18 @@ class VllmDialect(Dialect):
         await self.finish_update(version)
 
     async def ask_receivers(self, request: dict[str, Any]) -> list[dict[str, Any]]:
-        if not await self._has_receiver():
-            raise RefusedError("it takes weights only as files, as it was not started by launch() with the plugin")
-        reply = await self._link.post("/collective_rpc", {"method": "rollout_weights", "kwargs": {"request": request}})
+        if not self._has_receiver:
+            # Asked first, since a call of a method that its workers lack can leave vLLM's queues out of step.
+            capabilities = await self._link.get(COMPACT_ROUTE, _Capabilities)
+            self._has_receiver = bool(capabilities and "weights" in capabilities.features)
+        if not self._has_receiver:
+            raise RefusedError("it has no weight receiver: launch() adds one with the plugin")
+        call = {"method": "rollout_weights", "kwargs": {"request": msgspec.json.encode(request).decode()}}
+        reply = await self._link.post("/collective_rpc", call)
         try:
             return msgspec.convert(reply, _Answers).results
         except msgspec.ValidationError as error:
             raise ReplyError(f"/collective_rpc gave an unexpected reply ({error})") from None
-
-    async def _has_receiver(self) -> bool:
-        capabilities = await self._link.get(COMPACT_ROUTE, _Capabilities)
-        return bool(capabilities and "weights" in capabilities.features)
 
     async def finish_update(self, version: int) -> None:
         await self._unload_adapter()

@@ -6,13 +6,12 @@ from contextlib import asynccontextmanager
 
 from rollout.client.pool import ReplicaPool
 from rollout.client.replica import Replica, answer_within
-from rollout.client.weights.update import drain
+from rollout.client.weights.update import RESTART_POLL, drain
 from rollout.client.weights.verify import PROBE_TOKENS, ReferenceScores, tolerance_for
 from rollout.errors import EngineError, RolloutError, UnreachableError
 from rollout.records import TokenIds
 
 SLEEP_ROUNDS = 3
-RESTART_POLL = 0.05
 
 
 class Sleep:

@@ -1,6 +1,7 @@
 """Updates the replicas' weights through any transport, and keeps the current ones for replicas that recover."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ UPDATE_ROUNDS = 3
 STRAGGLER_SECONDS = 15.0
 DRAIN_GRACE = 2.0
 FIRST_DRAIN_WAIT = 0.05
+RESTART_POLL = 0.05
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class WeightUpdater:
                 if not rounds_left or (not self._current and len(pool.reachable) == len(pool.replicas)):
                     break
                 try:
-                    await pool.slots.wait_until_serving()
+                    await self._wait_for_a_replica()
                 except EngineError:
                     break
             raise WeightUpdateError(faults)
@@ -107,6 +109,17 @@ class WeightUpdater:
     async def close(self) -> None:
         self._replace_current(None)
         await self._close_unused()
+
+    async def _wait_for_a_replica(self) -> None:
+        """Waits until one serves, or has restarted and can get weights only from an update."""
+        pool = self._pool
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RESTART_POLL):
+                    return await pool.slots.wait_until_serving()
+            only_by_update = self._current and not self._current.transport.can_resend
+            if only_by_update and any(not replica.state.unverified for replica in pool.reachable):
+                return
 
     def _replace_current(self, weights: _Weights | None) -> None:
         if self._current and self._current is not weights:
