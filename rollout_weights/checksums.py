@@ -8,6 +8,8 @@ from torch import Tensor
 WORD_BYTES = 8
 ROW_WORDS = 512
 MODULUS = 2**64
+# A tensor's total in each dtype in which an engine may hold it.
+Totals = dict[str, int]
 
 
 class Checksums(NamedTuple):
@@ -20,6 +22,10 @@ class Checksums(NamedTuple):
 
     total: int
     ordered: int
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -40,3 +46,11 @@ def checksums(tensor: Tensor) -> Checksums:
     factors = torch.arange(1, 2 * len(rows), 2, device=rows.device)
     total, ordered = torch.stack([rows.sum(), (rows * factors).sum()]).tolist()
     return Checksums(total % MODULUS, ordered % MODULUS)
+
+
+def totals_of(tensor: Tensor, engine_dtype: torch.dtype, known: Checksums | None = None) -> Totals:
+    """`known` are the tensor's own checksums, if they are at hand."""
+    totals = {name_of(tensor.dtype): (known or checksums(tensor)).total}
+    if tensor.is_floating_point() and tensor.dtype != engine_dtype:
+        totals[name_of(engine_dtype)] = checksums(tensor.to(engine_dtype)).total
+    return totals

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout_weights.checksums import checksums
+from rollout_weights.checksums import checksums, name_of
 from rollout_weights.memory import TransferError, visible_gpus
-from rollout_weights.snapshot import Snapshot, name_of
+from rollout_weights.snapshot import Snapshot
 
 Load = Callable[[Iterator[tuple[str, Tensor]]], object]
 

@@ -45,10 +45,6 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def split(slots: Sequence[Slot], count: int) -> list[list[Slot]]:
     """Deals tensors into `count` shares of about the same size, and gives each its offset."""
     shares: list[list[Slot]] = [[] for _ in range(count)]
