@@ -43,6 +43,7 @@ class LaunchedFleet:
         self._supervisors = supervisors
         self._staging = staging
         self._starting_weights = starting_weights
+        self._ties = staging.ties
 
     def endpoints(self) -> Sequence[Endpoint]:
         return [supervisor.endpoint for supervisor in self._supervisors]
@@ -53,6 +54,9 @@ class LaunchedFleet:
         from engine_launcher.cluster.placement import this_node
 
         return [gpu for supervisor in self._supervisors if supervisor.node == this_node() for gpu in supervisor.gpu_ids]
+
+    def _place_of(self, index: int) -> tuple[str, list[str]]:
+        return self._supervisors[index].node, self._supervisors[index].gpu_ids
 
     def room_for_weights(self, size: int) -> Path | None:
         return self._staging.shared_memory_for(size)

@@ -88,6 +88,18 @@ class Fleet(Protocol):
         ...
 
 
+@runtime_checkable
+class PlacedFleet(Protocol):
+    """What a fleet on Ray also tells this project's own code."""
+
+    # The name of each weight that the engines hold apart, with that of the weight to which the model ties it.
+    _ties: Mapping[str, str]
+
+    def _place_of(self, index: int) -> tuple[str, list[str]]:
+        """An engine's Ray node, and its GPUs there."""
+        ...
+
+
 class UrlFleet:
     """Engines that someone else runs, and that see the same files as the client."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rollout.errors import require
 from trainer_bridge.batch import Batch, Ragged
+
+WeightTransportName = Literal["auto", "memory", "broadcast", "files"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,11 @@ def logprob_rows(result: StepResult, rows: Ragged) -> Iterator[Tensor]:
 
 
 class WeightSource(Protocol):
-    """The part of a trainer that verified weight updates need."""
+    """The part of a trainer that verified weight updates need.
+
+    With `named_weights()` as well, updates need no files. It yields the name and the whole tensor of each weight that
+    `save_weights` would write, and is called from another thread.
+    """
 
     def logprobs(self, token_ids: Sequence[int], temperature: float) -> Sequence[float]:
         """The logprob of each token after the first, under the current weights. Called from another thread."""

@@ -25,7 +25,7 @@ class Staging:
         self._disk = disk
         self._shared_memory = shared_memory
         self._shipper = shipper
-        self._ties = ties
+        self.ties = ties
 
     def shared_memory_for(self, size: int) -> Path | None:
         """A shared-memory directory with room for `size` bytes, or None.
@@ -39,7 +39,7 @@ class Staging:
 
     @contextmanager
     def starting_weights(self, model: str) -> Iterator[PathOn]:
-        if not self._ties and not Path(model).is_dir():
+        if not self.ties and not Path(model).is_dir():
             # Each node fetches a hub model by itself.
             yield lambda node: model
             return
@@ -69,9 +69,9 @@ class Staging:
                     for file in model_files(folder):
                         copy(file, root / "copy" / file.name)
                     folder = root / "copy"
-                if self._ties and not is_adapter(folder):
+                if self.ties and not is_adapter(folder):
                     (root / "untied").mkdir()
-                    write_untied(folder, root / "untied", self._ties)
+                    write_untied(folder, root / "untied", self.ties)
                     folder = root / "untied"
             yield lambda node: self._shipper.path_on(node, folder)
         finally:

@@ -17,6 +17,7 @@ from rollout.client.pool import ReplicaPool
 from rollout.client.replica import Connection, Replica
 from rollout.client.retries import Retrier
 from rollout.client.slots import SlotQueue
+from rollout.client.weights.calibration import Calibration
 from rollout.client.weights.sleep import Sleep
 from rollout.client.weights.transport import WeightTransport
 from rollout.client.weights.update import WeightUpdate, WeightUpdater
@@ -174,7 +175,7 @@ class ClientCore:
         return Scores(scores.logprobs[rows].copy(), scores.top_token_ids[rows].copy(), scores.top_logprobs[rows].copy())
 
     async def update_weights(
-        self, transport: WeightTransport, version: int, check: Check | None, temperature: float, tolerance: float | None
+        self, transport: WeightTransport, version: int, check: Check | None, temperature: float, tolerance: float | None, calibration: Calibration | None = None
     ) -> WeightUpdate:
         """`Client.load_weights`, for any transport."""
         self._require_awake()
@@ -190,7 +191,7 @@ class ClientCore:
             prompt = probe_prompt(self.model.vocab_size, self._context_length, fresh=keeps_cache)
             seed, timeout = version if self.options.send_seeds else None, self.options.limits.stall_timeout
             probe = Probe(prompt, check, temperature, tolerance, seed, timeout, not keeps_cache)
-        return await self.updater.update(transport, version, probe)
+        return await self.updater.update(transport, version, probe, calibration)
 
     @asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:

@@ -18,7 +18,7 @@ from rollout.records import Task, Trajectory
 from rollout.sampling import Sampling, derive_seed
 from trainer_bridge.interop.exports import require_one_row, split_at_response
 from trainer_bridge.loop.schedule import check_training_sampling
-from trainer_bridge.loop.weight_sync import WeightSync
+from trainer_bridge.sync.weight_sync import WeightSync
 
 # TRL needs a row for every prompt, so a failed episode cannot be left out.
 EPISODE_TRIES = 3
@@ -106,7 +106,7 @@ class TrlRollouts:
             tolerance = self._tolerance or (HALF_PRECISION_TOLERANCE if is_half else None)
             folder = Path(arguments.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
-            weights = WeightSync(client, _TrlModel(model), folder, sampling.temperature, tolerance)
+            weights = WeightSync(client, _TrlModel(model), folder, sampling.temperature, tolerance, "files")
             weakref.finalize(self, weights.close)
             weights.prove(step)
             self._weights = weights

@@ -1,7 +1,7 @@
 """How long a run is, and what each of its steps does."""
 
 import logging
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -10,6 +10,7 @@ from rollout.episodes.runner import EPISODE_TIMEOUT
 from rollout.episodes.stream import check_stream_settings
 from rollout.errors import require, require_finite
 from rollout.sampling import Sampling
+from trainer_bridge.trainer import WeightTransportName
 
 # The fields that only the stream uses. A config has them in its section [stream].
 STREAM_FIELDS = (
@@ -32,7 +33,8 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
         keep_checkpoints: How many of the newest stay.
         max_failed_share: The run stops when more of the latest episodes, or of an evaluation's, fail.
         probe_tolerance: The mean logprob difference that a weight update may show. By default 0.001 for engines
-            launched in float32, and otherwise 0.15.
+            launched in float32, and otherwise 0.15, with a sharper limit that is calibrated at the start.
+        weight_transport: How weights reach the engines. "auto" takes the fastest that proves itself.
         seed: Seeds the order of the tasks and the requests, and in a config the engines and the trainer too.
     """
 
@@ -50,6 +52,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     keep_checkpoints: int = 1
     max_failed_share: float = 0.5
     probe_tolerance: float | None = None
+    weight_transport: WeightTransportName = "auto"
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -59,6 +62,10 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
         )
         check_failed_share(self.max_failed_share)
         require(not (self.take_turns and self.max_staleness), "sleeping engines cannot run ahead: unset max_staleness")
+        require(
+            self.weight_transport in (names := get_args(WeightTransportName)),
+            f"weight_transport must be one of {', '.join(names)}, not {self.weight_transport!r}",
+        )
         counts = ("steps", "eval_every", "eval_samples", "checkpoint_every", "keep_checkpoints")
         for name in (*counts, "episode_timeout", "probe_tolerance"):
             value = getattr(self, name)

@@ -30,7 +30,7 @@ from trainer_bridge.loop.interpreter import favouring_the_event_loop
 from trainer_bridge.loop.interrupts import stopping_on_sigterm, uninterrupted
 from trainer_bridge.loop.run_folder import open_run_folder
 from trainer_bridge.loop.schedule import Schedule, check_training_sampling, is_due, stream_options
-from trainer_bridge.loop.weight_sync import WeightSync
+from trainer_bridge.sync.weight_sync import WeightSync
 from trainer_bridge.trainer import Trainer
 
 Metrics = dict[str, Any]
@@ -79,7 +79,7 @@ def train(
         stream = stack.enter_context(
             client.stream(_trainable(agent), tasks, sampling=sampling, epochs=None, shuffle=True, **options)
         )
-        weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance)
+        weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance, schedule.weight_transport)
         stack.enter_context(closing(weights))
         run = _Run(client, trainer, weights, out, schedule, agent, evaluation)
         try:
@@ -152,6 +152,7 @@ class _Run:
             self._learn(self._collect(stream), stream)
             with self._timed("update"):
                 self._metrics["probe_gap"] = self._weights.publish(step).probe_gap
+            self._metrics |= self._weights.metrics
             self._metrics["tokens_per_second"] = round(self._metrics["tokens"] / (time.perf_counter() - start), 1)
             self._evaluate_if_due()
             with uninterrupted("this step is saved"):

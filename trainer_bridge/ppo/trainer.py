@@ -1,9 +1,10 @@
 """The built-in trainer, with one code path for every algorithm and any number of workers."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -131,6 +132,14 @@ class PPOTrainer:
             reference = Policy(sharded.model, dtype, self.spec.packing, self.spec.share_prefixes)
         self._worker_group.place(reference.requires_grad_(False), sharded.filled_layers(), dtype)
         return reference
+
+    @property
+    def _rank(self) -> int:
+        return self._worker_group.rank
+
+    def _on_workers(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        """As `RayTrainer`'s, for a trainer that is its own only worker."""
+        return [function(self, *arguments)]
 
     @contextmanager
     def _loaded(self) -> Iterator[None]:

@@ -11,8 +11,20 @@ import contextlib
 import numpy as np
 
 from rollout.client.replica import Replica, answer_within
-from rollout.client.weights.verify import PROBE_ATTEMPTS, Probe, ReferenceScores, Sample, gap_to_scores, mean_gap
-from rollout.errors import EngineError, RolloutError
+from rollout.client.weights.calibration import CalibratedCheck, Calibration
+from rollout.client.weights.verify import (
+    FLOAT32_TOLERANCE,
+    PROBE_ATTEMPTS,
+    PROBE_TOKENS,
+    SHORT_PROBE_TOKENS,
+    Check,
+    Probe,
+    ReferenceScores,
+    Sample,
+    gap_to_scores,
+    mean_gap,
+)
+from rollout.errors import EngineError, RolloutError, WeightUpdateError
 
 TRAINER_CHECKS = 2
 
@@ -28,8 +40,8 @@ class FleetCheck:
         sampled: The replicas that have done their part. Any further wait of theirs is ours.
     """
 
-    def __init__(self, probe: Probe, patience: float) -> None:
-        self.reference: ReferenceScores | None = None
+    def __init__(self, probe: Probe, patience: float, calibration: Calibration | None = None) -> None:
+        self._reference: ReferenceScores | None = None
         self.sampled: set[Replica] = set()
         self._probe = probe
         self._patience = patience
@@ -41,13 +53,35 @@ class FleetCheck:
         self._passed = 0
         # How far the probe's temperature moves the reference's logprobs.
         self._temperature_effect = 0.0
+        self._calibration = calibration
+        self._calibrated = calibration and CalibratedCheck(calibration, probe.prompt, self._raw_scores, probe.timeout)
 
     async def measure(self, replica: Replica) -> float:
-        """The replica's mean logprob difference. Raises if that is over the tolerance."""
-        sample = await self._probe.sample(replica, self._probe.temperature)
+        """The replica's mean logprob difference. Raises if that is over the tolerance, or the calibrated one."""
+        is_exact = self._probe.tolerance_of(replica) <= FLOAT32_TOLERANCE
+        calibrated = self._calibrated if replica.can_score and not is_exact else None
+        gap = None
+        if self._calibration and self._calibration.is_settled and (is_exact or calibrated):
+            # A few tokens may be over the tolerance by chance, so only the full sample fails a replica.
+            with contextlib.suppress(WeightUpdateError):
+                gap = await self._measure_sample(replica, SHORT_PROBE_TOKENS)
+        if gap is None:
+            gap = await self._measure_sample(replica, PROBE_TOKENS)
+        if calibrated:
+            await calibrated.require_agreement(replica)
+        return gap
+
+    def finish(self) -> ReferenceScores | None:
+        """Ends a round that some replica has passed. Returns what those that recover must agree with."""
+        if self._calibrated:
+            self._calibrated.finish()
+        return (self._calibrated and self._calibrated.reference) or self._reference
+
+    async def _measure_sample(self, replica: Replica, tokens: int) -> float:
+        sample = await self._probe.sample(replica, self._probe.temperature, tokens)
         self.sampled.add(replica)
         async with self._trainer:
-            reference = self.reference if self._passed >= TRAINER_CHECKS and replica.can_score else None
+            reference = self._reference if self._passed >= TRAINER_CHECKS and replica.can_score else None
             if reference is None or tuple(sample.token_ids) in self._expected:
                 return await self._compare_with_trainer(replica, sample)
         with contextlib.suppress(RolloutError):
@@ -62,10 +96,10 @@ class FleetCheck:
         gap = mean_gap(expected, sample.logprobs)
         self._probe.require_within_tolerance(replica, gap)
         self._passed += 1
-        if not self.reference and replica.can_score:
+        if not self._reference and replica.can_score:
             raw = expected if self._probe.temperature == 1 else await self._raw_logprobs(replica, sample)
             if raw is not None:
-                self.reference = ReferenceScores(sample.token_ids, raw, self._probe.tolerance_of(replica))
+                self._reference = ReferenceScores(sample.token_ids, raw, self._probe.tolerance_of(replica))
                 self._temperature_effect = mean_gap(expected, raw)
         return gap
 
@@ -75,7 +109,7 @@ class FleetCheck:
         """The replica's largest difference, or None if that leaves a doubt."""
         probe, tolerance = self._probe, self._probe.tolerance_of(replica)
         # Scores are at temperature 1. This comes before any, since scoring may refresh a stale cache.
-        untempered = sample if probe.temperature == 1 else await probe.sample(replica, 1.0)
+        untempered = sample if probe.temperature == 1 else await probe.sample(replica, 1.0, len(sample.logprobs))
         gaps = [
             await gap_to_scores(replica, known.token_ids, known.logprobs, probe.timeout)
             for known in (reference, untempered)
@@ -88,14 +122,22 @@ class FleetCheck:
 
     async def _trainer_logprobs(self, sample: Sample) -> np.ndarray:
         key = tuple(sample.token_ids)
-        if key not in self._expected and not self._trainer_error:
+        if key not in self._expected or self._trainer_error:
+            self._expected[key] = (await self._ask_trainer(list(key), self._probe.check))[-len(sample.logprobs) :]
+        return self._expected[key]
+
+    async def _raw_scores(self, token_ids: list[int]) -> np.ndarray:
+        assert self._calibration
+        async with self._trainer:
+            return await self._ask_trainer(token_ids, self._calibration.raw_check)
+
+    async def _ask_trainer(self, token_ids: list[int], check: Check) -> np.ndarray:
+        if not self._trainer_error:
             try:
-                self._expected[key] = (await self._probe.trainer_logprobs(list(key)))[-len(sample.logprobs) :]
+                return await self._probe.trainer_logprobs(token_ids, check)
             except Exception as error:
                 self._trainer_error = error
-        if self._trainer_error:
-            raise CheckFailed(f"the check raised {self._trainer_error!r}") from self._trainer_error
-        return self._expected[key]
+        raise CheckFailed(f"the check raised {self._trainer_error!r}") from self._trainer_error
 
     async def _raw_logprobs(self, replica: Replica, sample: Sample) -> np.ndarray | None:
         """The sample's logprobs at temperature 1, from the replica that has just passed with it."""

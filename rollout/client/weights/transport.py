@@ -14,9 +14,10 @@ class WeightTransport(ABC):
     that recovers later, and `close` once another version has replaced this one or no replica took it.
     """
 
-    # Whether it still works after the update, when the trainer's weights have moved on. If not, a replica that
-    # restarts waits for the next update.
-    can_resend: bool
+    @property
+    @abstractmethod
+    def can_resend(self) -> bool:
+        """Whether it still works, now that the trainer has moved on. If not, a restarted replica awaits an update."""
 
     @abstractmethod
     async def open(self) -> None:

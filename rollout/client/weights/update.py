@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rollout.client.pool import ReplicaPool
 from rollout.client.replica import Replica, answer_within
+from rollout.client.weights.calibration import Calibration
 from rollout.client.weights.fleet_check import CheckFailed, FleetCheck
 from rollout.client.weights.transport import WeightTransport
 from rollout.client.weights.verify import Probe, ReferenceScores
@@ -65,13 +66,15 @@ class WeightUpdater:
             return self._current.version
         return max(replica.version for replica in self._pool.serving or self._pool.replicas)
 
-    async def update(self, transport: WeightTransport, version: int, probe: Probe | None) -> WeightUpdate:
+    async def update(
+        self, transport: WeightTransport, version: int, probe: Probe | None, calibration: Calibration | None = None
+    ) -> WeightUpdate:
         """Sends new weights, which become the current ones if any replica takes them. The others are removed."""
         pool, weights = self._pool, _Weights(version, transport, checked=probe is not None)
         try:
             await transport.open()
             for rounds_left in reversed(range(UPDATE_ROUNDS)):
-                if update := await self._update_all(weights, probe):
+                if update := await self._update_all(weights, probe, calibration):
                     return update
                 faults = " ".join(str(replica.state.fault) for replica in pool.replicas)
                 # A first update that reachable engines fail shows a wrong set-up, which no restart fixes.
@@ -130,11 +133,11 @@ class WeightUpdater:
         while self._unused:
             await self._unused.pop().close()
 
-    async def _update_all(self, weights: _Weights, probe: Probe | None) -> WeightUpdate | None:
+    async def _update_all(self, weights: _Weights, probe: Probe | None, calibration: Calibration | None) -> WeightUpdate | None:
         """One round of an update. None if no replica took it."""
         prepared: list[Replica] = []
         patience = min(STRAGGLER_SECONDS, self._limits.stall_timeout)
-        check = FleetCheck(probe, patience) if probe else None
+        check = FleetCheck(probe, patience, calibration) if probe else None
 
         async def prepare() -> None:
             replicas = self._pool.reachable
@@ -164,7 +167,7 @@ class WeightUpdater:
             if not updated:
                 return None
             weights.seconds_to_load = time.monotonic() - start
-            weights.reference = check.reference if check else None
+            weights.reference = check.finish() if check else None
         gap = max((gap for gap in updated.values() if gap is not None), default=None)
         left_out = tuple(str(replica.state.fault) for replica in self._pool.replicas if replica not in updated)
         return WeightUpdate(weights.version, gap, left_out)

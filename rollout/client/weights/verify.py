@@ -22,6 +22,8 @@ Check = Callable[[list[int]], Any | Awaitable[Any]]
 # Longer than the 128-token blocks in which vLLM's CPU build caches prefixes.
 PROBE_PROMPT_TOKENS = 136
 PROBE_TOKENS = 16
+# Decoding is most of a probe's time. This many tokens do where the weights have a sharper check beside the sample.
+SHORT_PROBE_TOKENS = 4
 PROBE_ATTEMPTS = 3
 FLOAT32_TOLERANCE = 1e-3
 HALF_PRECISION_TOLERANCE = 0.15
@@ -125,8 +127,8 @@ class Probe:
                 f"{self.tolerance_of(replica):g}. {self._likely_causes()}"
             )
 
-    async def trainer_logprobs(self, token_ids: list[int]) -> np.ndarray:
-        result = await in_daemon_thread(lambda: self.check(token_ids))
+    async def trainer_logprobs(self, token_ids: list[int], check: Check) -> np.ndarray:
+        result = await in_daemon_thread(lambda: check(token_ids))
         if inspect.isawaitable(result):
             result = await result
         # tolist reads a tensor on any device and in any precision.

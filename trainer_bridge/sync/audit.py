@@ -1,0 +1,162 @@
+"""Compares the tensors that engines hold with the trainer's, by checksum.
+
+An update at a learning rate of 1e-6 hardly moves a logprob, but it changes the checksums. Engines rename, join and
+shard tensors as they load them, each in its own way. So which of the trainer's tensors make up one of an engine's is
+not assumed: it is found from the totals of two versions that differ in every weight.
+"""
+
+import itertools
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rollout.client.replica import Replica
+from rollout.client.weights.transport import WeightTransport
+from rollout.errors import EngineError, WeightUpdateError
+from rollout_weights.checksums import MODULUS, Totals
+from trainer_bridge.sync.routes import ask
+
+# As queries, keys and values are.
+MOST_JOINED = 3
+NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+log = logging.getLogger(__name__)
+
+
+class Held(NamedTuple):
+    """One of an engine's tensors: its dtype, and its total in each worker that has it."""
+
+    dtype: str
+    totals: tuple[int, ...]
+
+    def is_made_of(self, total: int) -> bool:
+        """Workers each have a copy, or each a shard."""
+        return set(self.totals) == {total} or sum(self.totals) % MODULUS == total
+
+
+class _Version(NamedTuple):
+    sent: Mapping[str, Totals]
+    held: dict[str, Held]
+
+    def total(self, names: Sequence[str], dtype: str) -> int:
+        return sum(self.sent[name][dtype] for name in names) % MODULUS
+
+
+class Audit:
+    def __init__(self) -> None:
+        # By the names of an engine's tensors, since engines that are alike need one search.
+        self._first: dict[frozenset[str], _Version] = {}
+        self._sources: dict[frozenset[str], dict[str, list[str]]] = {}
+        self._is_learning = True
+
+    @property
+    def vouches(self) -> bool:
+        """Whether an engine that kept its old weights would be caught."""
+        return bool(self._sources) and all(self._sources.values())
+
+    def stop_learning(self) -> None:
+        self._is_learning = False
+        self._first.clear()
+
+    def check(self, sent: Mapping[str, Totals], answers: Sequence[Mapping[str, Any]]) -> None:
+        """Raises unless the engine that gave these `answers` holds what was `sent`, as far as that can be told."""
+        version = _Version(sent, _held_in(answers))
+        layout = frozenset(version.held)
+        if self._is_learning and layout not in self._sources:
+            first = self._first.setdefault(layout, version)
+            if first.sent != sent:
+                self._sources[layout] = dict(_find_sources(first, version))
+                log.info("Checksums cover %d of an engine's %d tensors", len(self._sources[layout]), len(layout))
+        sources = self._sources.get(layout, {})
+        wrong = [
+            name
+            for name, names in sources.items()
+            if not all(own in sent for own in names)
+            or not version.held[name].is_made_of(version.total(names, version.held[name].dtype))
+        ]
+        if wrong:
+            raise WeightUpdateError(
+                f"{len(wrong)} of its tensors, such as {wrong[0]}, were lost or damaged as it loaded them: "
+                "their checksums are not the trainer's"
+            )
+
+
+class AuditedTransport(WeightTransport):
+    """Audits each engine that `transport` has loaded, before that resumes."""
+
+    def __init__(self, transport: WeightTransport, audit: Audit, totals: Callable[[], Mapping[str, Totals] | None]):
+        self._transport = transport
+        self._audit = audit
+        self._read_totals: Callable[[], Mapping[str, Totals] | None] | None = totals
+        self._totals: Mapping[str, Totals] | None = None
+
+    @property
+    def can_resend(self) -> bool:
+        return self._transport.can_resend
+
+    async def open(self) -> None:
+        await self._transport.open()
+
+    async def prepare(self, replicas: Sequence[Replica]) -> Mapping[Replica, EngineError]:
+        failures = await self._transport.prepare(replicas)
+        if self._read_totals:
+            self._totals, self._read_totals = self._read_totals(), None
+        return failures
+
+    async def send(self, replica: Replica, version: int) -> None:
+        await self._transport.send(replica, version)
+        if self._totals:
+            self._audit.check(self._totals, await ask(replica, {"action": "describe"}))
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+
+def _held_in(answers: Sequence[Mapping[str, Any]]) -> dict[str, Held]:
+    held: dict[str, Held] = {}
+    for answer in answers:
+        for name, (dtype, total) in answer["totals"].items():
+            held[name] = Held(dtype, (*held.get(name, Held(dtype, ())).totals, int(total, 16)))
+    return held
+
+
+def _find_sources(noisy: _Version, real: _Version) -> Iterator[tuple[str, list[str]]]:
+    """Yields the engine's tensors that are made of the trainer's in both versions, with the names of those."""
+    wanted: dict[tuple[str, int], set[str]] = defaultdict(set)
+    for name, own in real.held.items():
+        for total in (own.totals[0], sum(own.totals) % MODULUS):
+            wanted[own.dtype, total].add(name)
+    found, unchanged = set(), {}
+    for dtype in {own.dtype for own in real.held.values()}:
+        for names, total in _combinations(real.sent, dtype):
+            for name in wanted.get((dtype, total), set()) - found:
+                if noisy.held[name].is_made_of(noisy.total(names, dtype)) and real.held[name].is_made_of(total):
+                    found.add(name)
+                    yield name, names
+                elif noisy.held[name] == real.held[name] and _is_no_coincidence(name, names, total, real):
+                    unchanged[name] = names[0]
+    for name in sorted(unchanged.keys() - found):
+        raise WeightUpdateError(f"its {name} kept its old values when it was sent another {unchanged[name]}")
+
+
+def _is_no_coincidence(name: str, names: list[str], total: int, real: _Version) -> bool:
+    """An engine's constants may equal weights that are still all ones or zeros, but do not share their names."""
+    kinds = {own.split(".")[-2:][0] for own in (name, *names)}
+    is_unique = sum(own.get(real.held[name].dtype) == total for own in real.sent.values()) == (len(names) == 1)
+    return len(kinds) == 1 or (total != 0 and is_unique and "norm" not in name)
+
+
+def _combinations(sent: Mapping[str, Totals], dtype: str) -> Iterator[tuple[list[str], int]]:
+    """Tensors of one layer that an engine may have joined, with their total. The experts' count as one."""
+    layers: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in (name for name, totals in sent.items() if dtype in totals):
+        layer = NUMBER.search(name)
+        layers[name[: layer.end()] if layer else ""][NUMBER.sub("", name)].append(name)
+    for kinds in layers.values():
+        units = [(names, sum(sent[name][dtype] for name in names)) for names in kinds.values()]
+        yield from (([name], sent[name][dtype]) for names, _ in units if len(names) > 1 for name in names)
+        for count in range(1, MOST_JOINED + 1):
+            for joined in itertools.combinations(units, count):
+                yield [name for names, _ in joined for name in names], sum(total for _, total in joined) % MODULUS
