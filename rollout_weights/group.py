@@ -87,14 +87,14 @@ class Group:
     def _connect(self, meeting: Meeting) -> Any:
         store, size = join_store(meeting.store_address, meeting.store_port), len(meeting.addresses)
         if meeting.backend == "gloo":
-            options = dist.ProcessGroupGloo._Options()
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=meeting.addresses[self.rank])]
             options._timeout = TIMEOUT
             return dist.ProcessGroupGloo(store, self.rank, size, options)
         torch.cuda.set_device(self.device)
         # Otherwise a timeout ends the whole process, which may be the trainer's.
         with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
-            return dist.ProcessGroupNCCL(store, self.rank, size, TIMEOUT)  # type: ignore[call-arg, arg-type]
+            return dist.ProcessGroupNCCL(store, self.rank, size, TIMEOUT)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import mmap
 import os
 import secrets
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,13 +66,12 @@ def visible_gpus() -> list[str]:
 
 
 def read_file(handle: Handle) -> bytes:
-    with open(_path_of(handle), "rb") as file:
-        return file.read()
+    return _path_of(handle).read_bytes()
 
 
 def map_bytes(handle: Handle) -> Tensor:
     if "gpu" not in handle:
-        with open(_path_of(handle), "rb") as file:
+        with _path_of(handle).open("rb") as file:
             # A private mapping, since some loaders change what they are given in place.
             return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
     if handle["gpu"] not in (gpus := visible_gpus()):
@@ -82,11 +82,11 @@ def map_bytes(handle: Handle) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _path_of(handle: Handle) -> str:
-    path = f"/proc/{int(handle['pid'])}/fd/{int(handle['descriptor'])}"
+def _path_of(handle: Handle) -> Path:
+    path = Path(f"/proc/{int(handle['pid'])}/fd/{int(handle['descriptor'])}")
     try:
         # On another machine, the same numbers name some other file.
-        if handle["name"].startswith(NAME_PREFIX) and os.readlink(path) == f"/memfd:{handle['name']} (deleted)":
+        if handle["name"].startswith(NAME_PREFIX) and str(path.readlink()) == f"/memfd:{handle['name']} (deleted)":
             return path
     except OSError:
         pass

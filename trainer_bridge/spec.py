@@ -1,9 +1,12 @@
 """`TrainerSpec`: the settings of the built-in trainer."""
 
+from typing import Literal
+
 import msgspec
 
 from rollout.errors import require, require_finite, suggest
 
+WeightTransportName = Literal["auto", "memory", "broadcast", "files"]
 CHOICES = {
     "algorithm": ("ppo", "grpo", "grpo_unnormalized", "rloo"),
     "average": ("token", "sequence"),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from torch import Tensor
 
 from rollout.errors import require
 from trainer_bridge.batch import Batch, Ragged
-
-WeightTransportName = Literal["auto", "memory", "broadcast", "files"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -175,7 +175,13 @@ class ClientCore:
         return Scores(scores.logprobs[rows].copy(), scores.top_token_ids[rows].copy(), scores.top_logprobs[rows].copy())
 
     async def update_weights(
-        self, transport: WeightTransport, version: int, check: Check | None, temperature: float, tolerance: float | None, calibration: Calibration | None = None
+        self,
+        transport: WeightTransport,
+        version: int,
+        check: Check | None,
+        temperature: float,
+        tolerance: float | None,
+        calibration: Calibration | None = None,
     ) -> WeightUpdate:
         """`Client.load_weights`, for any transport."""
         self._require_awake()

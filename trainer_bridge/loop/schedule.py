@@ -10,7 +10,7 @@ from rollout.episodes.runner import EPISODE_TIMEOUT
 from rollout.episodes.stream import check_stream_settings
 from rollout.errors import require, require_finite
 from rollout.sampling import Sampling
-from trainer_bridge.trainer import WeightTransportName
+from trainer_bridge.spec import WeightTransportName
 
 # The fields that only the stream uses. A config has them in its section [stream].
 STREAM_FIELDS = (

@@ -79,7 +79,9 @@ def train(
         stream = stack.enter_context(
             client.stream(_trainable(agent), tasks, sampling=sampling, epochs=None, shuffle=True, **options)
         )
-        weights = WeightSync(client, trainer, out.path, sampling.temperature, schedule.probe_tolerance, schedule.weight_transport)
+        weights = WeightSync(
+            client, trainer, out.path, sampling.temperature, schedule.probe_tolerance, schedule.weight_transport
+        )
         stack.enter_context(closing(weights))
         run = _Run(client, trainer, weights, out, schedule, agent, evaluation)
         try:

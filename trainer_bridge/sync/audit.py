@@ -67,7 +67,7 @@ class Audit:
         if self._is_learning and layout not in self._sources:
             first = self._first.setdefault(layout, version)
             if first.sent != sent:
-                self._sources[layout] = dict(_find_sources(first, version))
+                self._sources[layout] = _find_sources(first, version)
                 log.info("Checksums cover %d of an engine's %d tensors", len(self._sources[layout]), len(layout))
         sources = self._sources.get(layout, {})
         wrong = [
@@ -122,41 +122,45 @@ def _held_in(answers: Sequence[Mapping[str, Any]]) -> dict[str, Held]:
     return held
 
 
-def _find_sources(noisy: _Version, real: _Version) -> Iterator[tuple[str, list[str]]]:
-    """Yields the engine's tensors that are made of the trainer's in both versions, with the names of those."""
-    wanted: dict[tuple[str, int], set[str]] = defaultdict(set)
-    for name, own in real.held.items():
-        for total in (own.totals[0], sum(own.totals) % MODULUS):
-            wanted[own.dtype, total].add(name)
-    found, unchanged = set(), {}
-    for dtype in {own.dtype for own in real.held.values()}:
-        for names, total in _combinations(real.sent, dtype):
-            for name in wanted.get((dtype, total), set()) - found:
-                if noisy.held[name].is_made_of(noisy.total(names, dtype)) and real.held[name].is_made_of(total):
-                    found.add(name)
-                    yield name, names
-                elif noisy.held[name] == real.held[name] and _is_no_coincidence(name, names, total, real):
-                    unchanged[name] = names[0]
-    for name in sorted(unchanged.keys() - found):
-        raise WeightUpdateError(f"its {name} kept its old values when it was sent another {unchanged[name]}")
+def _find_sources(noisy: _Version, real: _Version) -> dict[str, list[str]]:
+    """The engine's tensors that are made of the trainer's in both versions, with the names of those."""
+    sources: dict[str, list[str]] = {}
+    for name, names in _matches(noisy, real, noisy.held):
+        if real.held[name].is_made_of(real.total(names, real.held[name].dtype)):
+            sources.setdefault(name, names)
+    unchanged = {name: own for name, own in real.held.items() if own == noisy.held[name] and any(own.totals)}
+    for name, names in (*_matches(noisy, real, unchanged), *_matches(real, noisy, unchanged)):
+        # An engine's own constants may equal weights that are still all ones, but lie elsewhere in the model.
+        if name.split(".")[-3:-2] == names[0].split(".")[-3:-2]:
+            raise WeightUpdateError(f"its {name} kept its old values when it was sent another {names[0]}")
+    return sources
 
 
-def _is_no_coincidence(name: str, names: list[str], total: int, real: _Version) -> bool:
-    """An engine's constants may equal weights that are still all ones or zeros, but do not share their names."""
-    kinds = {own.split(".")[-2:][0] for own in (name, *names)}
-    is_unique = sum(own.get(real.held[name].dtype) == total for own in real.sent.values()) == (len(names) == 1)
-    return len(kinds) == 1 or (total != 0 and is_unique and "norm" not in name)
+def _matches(version: _Version, other: _Version, held: Mapping[str, Held]) -> Iterator[tuple[str, list[str]]]:
+    """Yields each of `held` with any tensors of `version` that add up to it, and that all differ in `other`."""
+    for dtype in {own.dtype for own in held.values()}:
+        wanted: dict[int, set[str]] = defaultdict(set)
+        for name, own in held.items():
+            for total in (own.totals[0], sum(own.totals) % MODULUS):
+                wanted[total] |= {name} if own.dtype == dtype and own.is_made_of(total) else set()
+        changed = {
+            name: totals[dtype]
+            for name, totals in version.sent.items()
+            if dtype in totals and totals[dtype] != other.sent[name][dtype]
+        }
+        for names, total in _combinations(changed):
+            yield from ((name, names) for name in wanted.get(total, ()))
 
 
-def _combinations(sent: Mapping[str, Totals], dtype: str) -> Iterator[tuple[list[str], int]]:
+def _combinations(totals: Mapping[str, int]) -> Iterator[tuple[list[str], int]]:
     """Tensors of one layer that an engine may have joined, with their total. The experts' count as one."""
     layers: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in (name for name, totals in sent.items() if dtype in totals):
+    for name in totals:
         layer = NUMBER.search(name)
         layers[name[: layer.end()] if layer else ""][NUMBER.sub("", name)].append(name)
     for kinds in layers.values():
-        units = [(names, sum(sent[name][dtype] for name in names)) for names in kinds.values()]
-        yield from (([name], sent[name][dtype]) for names, _ in units if len(names) > 1 for name in names)
+        units = [(names, sum(totals[name] for name in names)) for names in kinds.values()]
+        yield from (([name], totals[name]) for names, _ in units if len(names) > 1 for name in names)
         for count in range(1, MOST_JOINED + 1):
             for joined in itertools.combinations(units, count):
                 yield [name for names, _ in joined for name in names], sum(total for _, total in joined) % MODULUS

@@ -52,7 +52,8 @@ class MemoryRoute(Route):
             self.ties = _stored_ties(self._fleet._ties, {slot.name for slot in slots})
         if self._belongs_on_gpus(engines):
             try:
-                return self._start("cuda", engines)
+                self._start("cuda", engines)
+                return
             except WeightUpdateError as error:
                 log.warning("Weights travel through host memory, which is slower, as the GPU's failed: %s", error)
         self._start("cpu", engines)
@@ -75,7 +76,8 @@ class MemoryRoute(Route):
 
     def deliver(self, replicas: Sequence[Replica]) -> dict[Replica, list[Handle] | EngineError]:
         """Brings the captured version within each replica's reach, and returns where it is."""
-        return dict.fromkeys(replicas, [capture.handle for capture in self._captures])
+        handles = [capture.handle for capture in self._captures]
+        return dict.fromkeys(replicas, handles)
 
     def _belongs_on_gpus(self, engines: Engines) -> bool:
         return all(seat.gpu in engines.common_gpus for seat in self._seats)

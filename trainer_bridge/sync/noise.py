@@ -21,8 +21,8 @@ from trainer_bridge.trainer import WeightSource
 # Noise as a share of each weight's spread. The first that moves logprobs clearly is used: more would make a trained
 # model amplify rounding, until a sound engine fails the check.
 NOISE_LEVELS = tuple(0.05 * 2**doublings for doublings in range(8))
-# For weights that are constant.
-MIN_SPREAD = 0.01
+# For weights that are constant, such as new norms. With less, bfloat16 would round their noise away.
+MIN_SPREAD, MIN_SPREAD_OF_MEAN = 0.01, 0.25
 CLEAR_CHANGE = 5 * HALF_PRECISION_TOLERANCE
 COMPARED_TOKENS = 32
 
@@ -83,27 +83,26 @@ def _with_noise(weight: Tensor, level: float, generator: torch.Generator) -> Ten
     if not weight.is_floating_point() or weight.numel() < 2:
         return weight
     noise = torch.randn(weight.shape, generator=generator, device=weight.device)
-    return noise.mul_(level * max(float(weight.std()), MIN_SPREAD)).add_(weight).to(weight.dtype)
+    spread = max(float(weight.std()), MIN_SPREAD, MIN_SPREAD_OF_MEAN * abs(float(weight.mean())))
+    return noise.mul_(level * spread).add_(weight).to(weight.dtype)
 
 
-def _own_parts(worker: Any) -> list[Tensor]:
-    """The worker's shards. Without buffers, since every worker has a copy of those, and they must stay alike."""
-    weights = [weight.detach() for weight in worker.policy.model.parameters()]
-    return [weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights]
+def _own_parts(worker: Any) -> Iterator[tuple[Tensor, bool]]:
+    """Yields the worker's part of each weight, and whether that is a shard."""
+    for weight in dict.fromkeys(worker.policy.model.state_dict(keep_vars=True).values()):
+        is_shard = hasattr(weight, "to_local")
+        yield weight.detach().to_local() if is_shard else weight.detach(), is_shard
 
 
-@torch.no_grad()
 def _set_noise(worker: Any, level: float) -> None:
-    parts = _own_parts(worker)
     if "_without_noise" not in vars(worker):
-        worker._without_noise = [part.to("cpu", copy=True) for part in parts]
-    generator = torch.Generator(parts[0].device).manual_seed(worker._rank)
-    for part, original in zip(parts, worker._without_noise, strict=True):
+        worker._without_noise = [part.to("cpu", copy=True) for part, _ in _own_parts(worker)]
+    for index, ((part, is_shard), original) in enumerate(zip(_own_parts(worker), worker._without_noise, strict=True)):
+        # What every worker has whole must stay alike.
+        generator = torch.Generator(part.device).manual_seed(index + is_shard * (worker._rank << 20))
         part.copy_(_with_noise(original.to(part.device), level, generator))
 
 
-@torch.no_grad()
 def _remove_noise(worker: Any) -> None:
-    for part, original in zip(_own_parts(worker), vars(worker).get("_without_noise", ()), strict=False):
+    for (part, _), original in zip(_own_parts(worker), vars(worker).pop("_without_noise", ()), strict=False):
         part.copy_(original)
-    vars(worker).pop("_without_noise", None)

@@ -11,13 +11,14 @@ from rollout.client.weights.calibration import Calibration
 from rollout.client.weights.update import WeightUpdate
 from rollout.errors import WeightUpdateError
 from rollout.fleet import PlacedFleet
+from trainer_bridge.spec import WeightTransportName
 from trainer_bridge.sync.audit import Audit, AuditedTransport
 from trainer_bridge.sync.files import FileRoute
 from trainer_bridge.sync.memory import MemoryRoute
 from trainer_bridge.sync.noise import noisy_weights
 from trainer_bridge.sync.routes import Route
 from trainer_bridge.sync.workers import trains_adapter, workers_of
-from trainer_bridge.trainer import WeightSource, WeightTransportName
+from trainer_bridge.trainer import WeightSource
 
 FASTEST_FIRST: tuple[WeightTransportName, ...] = ("memory", "broadcast", "files")
 
@@ -60,11 +61,13 @@ class WeightSync:
         """
         # An adapter is small, and engines take it only as files.
         names = ("files",) if trains_adapter(self._trainer) else FASTEST_FIRST
-        names, reasons = names if self.transport == "auto" else (self.transport,), {}
-        for name in names:
+        reasons: dict[str, str] = {}
+        for name in names if self.transport == "auto" else (self.transport,):
             if name == "files" and reasons:
                 why = ". ".join(f'Not "{other}": {reason}' for reason, other in reasons.items())
-                log.warning('Weights travel as files, which is slower. %s. To accept that, set weight_transport to "files"', why)
+                log.warning(
+                    'Weights travel as files, which is slower. %s. To accept that, set weight_transport to "files"', why
+                )
             try:
                 update = self._prove(name, version)
             except WeightUpdateError as error:

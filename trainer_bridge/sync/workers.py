@@ -28,7 +28,7 @@ class _OwnTrainer:
         self._trainer = trainer
 
     def named_weights(self, matrix_dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        return iter(self._trainer.named_weights())
+        yield from self._trainer.named_weights()
 
     def __call__(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
         return [function(self, *arguments)]

@@ -122,7 +122,7 @@ class WeightUpdater:
                     return await pool.slots.wait_until_serving()
             only_by_update = self._current and not self._current.transport.can_resend
             if only_by_update and any(not replica.state.unverified for replica in pool.reachable):
-                return
+                return None
 
     def _replace_current(self, weights: _Weights | None) -> None:
         if self._current and self._current is not weights:
@@ -133,7 +133,9 @@ class WeightUpdater:
         while self._unused:
             await self._unused.pop().close()
 
-    async def _update_all(self, weights: _Weights, probe: Probe | None, calibration: Calibration | None) -> WeightUpdate | None:
+    async def _update_all(
+        self, weights: _Weights, probe: Probe | None, calibration: Calibration | None
+    ) -> WeightUpdate | None:
         """One round of an update. None if no replica took it."""
         prepared: list[Replica] = []
         patience = min(STRAGGLER_SECONDS, self._limits.stall_timeout)
