@@ -19,9 +19,11 @@ TASKS = [{"prompt": f"number {number}"} for number in range(6)]
 prefers_low_ids = single_turn(lambda task, completion: float((completion.token_ids < VOCAB_SIZE // 4).mean()))
 
 
-def run(engines, model, out, agent=prefers_low_ids, steps=1, trainer=None, on_step=None, **settings):
+def run(engines, model, out, agent=prefers_low_ids, steps=1, trainer=None, on_step=None, via="auto", **settings):
     trainer = trainer or PPOTrainer(TrainerSpec(model=model, learning_rate=2e-3, dtype="float32", **settings))
-    schedule = Schedule(steps=steps, group_size=8, groups_per_step=4, eval_samples=16, probe_tolerance=1e-3)
+    schedule = Schedule(
+        steps=steps, group_size=8, groups_per_step=4, eval_samples=16, probe_tolerance=1e-3, weight_transport=via
+    )
     sampling = Sampling(max_tokens=4, temperature=0.7)
     with BlockingClient(engines, model=model) as client:
         return train(
@@ -140,7 +142,7 @@ def test_an_engine_that_ignores_updates_is_caught_before_the_first_step(
     monkeypatch.setattr(VllmDialect, "load_weights", lambda self, _, version: load_weights(self, tiny_model, version))
     trainer = PPOTrainer(TrainerSpec(model=tiny_model, dtype="float32"))
     with pytest.raises(RolloutError, match="differ from the trainer's"):
-        run(embedded_url, tiny_model, tmp_path, trainer=trainer)
+        run(embedded_url, tiny_model, tmp_path, trainer=trainer, via="files")
     assert not (tmp_path / "trajectories").exists()
     assert trainer.logprobs([5, 6, 7]) == pytest.approx(reference([5, 6, 7]), abs=1e-4)
 
@@ -167,7 +169,9 @@ def test_a_failed_update_keeps_the_steps_weights_and_metrics(embedded_url, tiny_
     monkeypatch.setattr(VllmDialect, "load_weights", fail_at_version_two)
     seen = []
     with pytest.raises(RolloutError, match="version 2"):
-        run(embedded_url, tiny_model, tmp_path, steps=5, on_step=lambda metrics: seen.append(dict(metrics)))
+        run(
+            embedded_url, tiny_model, tmp_path, steps=5, on_step=lambda metrics: seen.append(dict(metrics)), via="files"
+        )
     assert (tmp_path / "checkpoints" / "step-000002" / "model.safetensors").exists()
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 2
     # The engine may be left paused, which the next client's update must get over.
