@@ -1,24 +1,19 @@
 """Does what each row of the table of families says, on a tiny checkpoint."""
 
+import asyncio
 import re
-import threading
 
 import numpy as np
 import pytest
-import torch
-from aiohttp.test_utils import TestServer as LocalServer
 
 from engine_launcher import EngineSpec, launch
-from engine_launcher.embedded.runner import Runner
-from engine_launcher.embedded.scheduler import Scheduler
-from engine_launcher.embedded.server import Server
-from rollout import Client, Sampling
+from rollout import BlockingClient, Client, Sampling
 from rollout.client.weights.verify import tolerance_for
-from rollout.model import load_tokenizer
 from tests.support.examples import ROOT
 from tests.support.families import FAMILIES, FamilyReference, build_family
 from tests.support.gradients import unclipped, uneven_batch
 from tests.support.servers import engine_settings
+from tests.support.updates import engine_in_thread, held_totals, proven
 from trainer_bridge import PPOTrainer
 
 PROMPT = list(range(50, 200))
@@ -64,14 +59,29 @@ async def test_a_checked_update_on_the_embedded_engine(tmp_path, family, setting
     trainer = PPOTrainer(unclipped(model, learning_rate=0.03, **settings))
     assert TABLE[family]["Trainer"] == ("packed" if trainer.policy.packs else "padded")
     assert TABLE[family]["Embedded engine"] == "yes"
-    # In this process, because starting one takes several times as long as the rest of the test.
-    scheduler = Scheduler(Runner(model, torch.float32, torch.device("cpu"), 1000), 8, 10**4)
-    threading.Thread(target=scheduler.run_forever, daemon=True).start()
-    application = Server(scheduler, load_tokenizer(model), model, 256, 0).application(None)
-    async with LocalServer(application, host="127.0.0.1") as server, Client(str(server.make_url(""))) as client:
-        await gap_of_a_checked_update(client, trainer, export, 1, tolerance_for("float32"))
+    with engine_in_thread(model) as (url, _):
+        async with Client(url) as client:
+            await gap_of_a_checked_update(client, trainer, export, 1, tolerance_for("float32"))
     reference = FamilyReference(model, adapter=export) if settings else FamilyReference(export)
     np.testing.assert_allclose(trainer.logprobs(PROMPT), reference(PROMPT), atol=1e-3)
+
+
+def update_through_memory(engines, model, folder, tolerance):
+    """Returns the share of the engine's tensors the checksums cover."""
+    trainer = PPOTrainer(unclipped(model, learning_rate=0.01))
+    with BlockingClient(engines) as client, proven(client, trainer, folder, "memory", tolerance) as weights:
+        for version in (1, 2):
+            trainer.step(uneven_batch(version, groups=1))
+            assert not weights.publish(version).left_out
+        (sources,) = weights._audit._sources.values()
+        return len(sources) / len(held_totals(client)[0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_updates_through_memory_on_the_embedded_engine(tmp_path, family):
+    model = build_family(tmp_path / "model", family)
+    with engine_in_thread(model) as (url, _):
+        assert update_through_memory(url, model, tmp_path, tolerance_for("float32")) > 0.5
 
 
 @pytest.mark.vllm
@@ -91,3 +101,4 @@ async def test_checked_updates_on_vllm(tmp_path, family):
             for version in (1, 2):
                 folder, tolerance = tmp_path / str(version), tolerance_for(dtype)
                 await gap_of_a_checked_update(client, trainer, folder, version, tolerance)
+        assert await asyncio.to_thread(update_through_memory, engines, model, tmp_path, None) > 0

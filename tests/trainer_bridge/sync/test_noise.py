@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from trainer_bridge.sync.noise import noisy_weights
 
 from rollout.client.weights.verify import probe_prompt
 from trainer_bridge import PPOTrainer, TrainerSpec
+from trainer_bridge.sync.noise import noisy_weights
 
 
 @pytest.mark.trainers

@@ -1,0 +1,111 @@
+"""Which route is taken, on an engine that is given by URL."""
+
+import pytest
+import torch
+
+from rollout import BlockingClient, RolloutError
+from rollout_weights import memory
+from tests.support.gradients import unclipped, uneven_batch
+from tests.support.updates import engine_in_thread, proven
+from trainer_bridge import PPOTrainer, Schedule
+
+TOKENS = list(range(50, 90))
+
+
+@pytest.fixture
+def engine(tiny_model):
+    with engine_in_thread(tiny_model) as (url, _), BlockingClient(url) as client:
+        yield client
+
+
+class SavesOnly:
+    def __init__(self, trainer):
+        self.step, self.logprobs = trainer.step, trainer.logprobs
+        self._trainer = trainer
+
+    def save_weights(self, folder):
+        self._trainer.save_weights(folder)
+
+    def load_weights(self, folder):
+        self._trainer.load_weights(folder)
+
+
+class NamesItsWeights(SavesOnly):
+    def named_weights(self):
+        return self._trainer.named_weights()
+
+
+class SavesInItsOwnWay(PPOTrainer):
+    def save_weights(self, folder):
+        super().save_weights(folder)
+
+
+@pytest.mark.parametrize(
+    ("build", "transport", "warning"),
+    [
+        (PPOTrainer, "memory", None),
+        (lambda spec: NamesItsWeights(PPOTrainer(spec)), "memory", None),
+        (lambda spec: SavesOnly(PPOTrainer(spec)), "files", "has no named_weights"),
+        (SavesInItsOwnWay, "files", "has no named_weights"),
+    ],
+    ids=["built_in", "own", "saves_only", "subclass"],
+)
+def test_auto_takes_the_fastest_route_and_says_when_that_is_files(
+    engine, tiny_model, tmp_path, caplog, build, transport, warning
+):
+    trainer = build(unclipped(tiny_model, learning_rate=0.01))
+    before = trainer.logprobs(TOKENS)
+    with proven(engine, trainer, tmp_path, "auto", 1e-3) as weights:
+        assert trainer.logprobs(TOKENS) == before
+        trainer.step(uneven_batch())
+        assert weights.publish(1).verified and weights.transport == transport
+        assert bool(list(tmp_path.iterdir())) == (transport == "files")
+    assert engine.score(TOKENS).logprobs == pytest.approx(trainer.logprobs(TOKENS), abs=1e-3)
+    assert (warning in caplog.text) if warning else not caplog.records
+
+
+def test_an_engine_out_of_reach_of_the_memory_gets_files_only_from_auto(
+    engine, tiny_model, tmp_path, caplog, monkeypatch
+):
+    # As on another machine, where the process id means something else.
+    path_of = memory._path_of
+    monkeypatch.setattr(memory, "_path_of", lambda handle: path_of(handle | {"descriptor": 10**6}))
+    trainer = PPOTrainer(unclipped(tiny_model))
+    for name, reason in (("memory", "out of reach"), ("broadcast", "engines that launch")):
+        with pytest.raises(RolloutError, match=f'"{name}" does not work here.*{reason}'):
+            proven(engine, trainer, tmp_path, name).__enter__()
+    with proven(engine, trainer, tmp_path, "auto") as weights:
+        assert weights.transport == "files" and engine.counters.engine_faults == 0
+    assert "travel as files" in caplog.text and "out of reach" in caplog.text
+
+
+def test_auto_leaves_a_route_whose_weights_have_no_effect(tiny_model, tmp_path, caplog):
+    with engine_in_thread(tiny_model) as (url, runner), BlockingClient(url) as client:
+        runner._load_tensors = list
+        trainer = PPOTrainer(unclipped(tiny_model))
+        with proven(client, trainer, tmp_path, "auto", 1e-3) as weights:
+            assert weights.transport == "files" and "differ from the trainer's" in caplog.text
+        assert client.score(TOKENS).logprobs == pytest.approx(trainer.logprobs(TOKENS), abs=1e-3)
+
+
+def test_an_adapter_travels_only_as_files(engine, tiny_model, tmp_path, caplog):
+    trainer = PPOTrainer(unclipped(tiny_model, lora_rank=4))
+    with pytest.raises(RolloutError, match="LoRA adapter only as files"):
+        proven(engine, trainer, tmp_path, "memory").__enter__()
+    with proven(engine, trainer, tmp_path, "auto") as weights:
+        assert weights.transport == "files" and not caplog.records
+
+
+def test_a_trainer_whose_tensors_change_is_refused_by_name(engine, tiny_model, tmp_path):
+    trainer = NamesItsWeights(PPOTrainer(unclipped(tiny_model)))
+    with proven(engine, trainer, tmp_path, "memory") as weights:
+        tensors = dict(trainer.named_weights()) | {"model.norm.weight": torch.ones(3)}
+        trainer.named_weights = tensors.items
+        with pytest.raises(RolloutError, match=r"model\.norm\.weight is missing, or has another shape"):
+            weights.publish(1)
+        assert len(engine.score(TOKENS).logprobs)
+
+
+def test_an_unknown_transport_is_refused_with_the_choices():
+    with pytest.raises(RolloutError, match="auto, memory, broadcast, files, not 'nccl'"):
+        Schedule(steps=1, weight_transport="nccl")
