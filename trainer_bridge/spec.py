@@ -12,7 +12,7 @@ CHOICES = {
     "average": ("token", "sequence"),
     "correction": ("truncate", "mask", "none"),
     "decay": ("none", "linear", "cosine"),
-    "dtype": ("auto", "float32", "bfloat16"),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
 }
 POSITIVE = (
     *("max_grad_norm", "epochs", "minibatches", "micro_batch_tokens", "clip", "clip_high", "value_clip"),
@@ -64,7 +64,8 @@ class TrainerSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         lora_rank: Trains a LoRA adapter of this rank, and leaves the model's own weights alone.
         lora_alpha: By default, twice the rank.
         lora_targets: Names of the layers to adapt. By default, all linear ones but the output head.
-        dtype: The precision of computation; "auto" is bfloat16 on a GPU. Weights stay float32.
+        dtype: The precision of computation: "float32", "bfloat16", or "float16" with loss scaling. "auto" is
+            bfloat16 on a GPU. Weights stay float32.
         workers: Actors that the model is sharded over.
         gpus: What each worker reserves: up to one GPU. By default one, if the node has any.
         cpus: What each worker reserves.

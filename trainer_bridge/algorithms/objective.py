@@ -40,14 +40,17 @@ class TokenSelection(Protocol):
     """The sampled tokens of one microbatch, in the order of `members`, which are its rows in the batch."""
 
     members: list[int]
-    device: torch.device
 
     def token_rows(self) -> Tensor:
         """Each token's row in the batch."""
         ...
 
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Copies a tensor from the CPU to the microbatch's device, without waiting for that."""
+        ...
+
     def gather(self, flat: Tensor) -> Tensor:
-        """This microbatch's entries of a tensor with one for each sampled token of the batch."""
+        """This microbatch's entries of a tensor on the device, with one for each sampled token of the batch."""
         ...
 
 
@@ -59,7 +62,7 @@ class Estimates(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """What stays fixed during a step. Each tensor has an entry for each sampled token.
+    """What stays fixed during a step. Each tensor is on the device, and has an entry for each sampled token.
 
     A row's `estimates` are computed when a microbatch needs them: keeping them would cost as much again.
     """
@@ -84,7 +87,7 @@ class Objective:
         `old` has the logprobs from before the step, and then any values. Unless `needs_values`, it may be filled later.
         """
         if self.needs_values:
-            return Targets(rows, old[0], old[1], reference_logprobs, self._estimates_from_values(rows, old[1]))
+            return Targets(rows, old[0], old[1], reference_logprobs, self._estimates_from_values(rows, old[1].cpu()))
         return Targets(rows, old[0], None, reference_logprobs, self._estimates_without_values(rows))
 
     def token_weights(self, rows: Ragged, members: list[int]) -> Tensor:
@@ -97,11 +100,14 @@ class Objective:
         return weights
 
     def terms(self, outputs: Tensor, targets: Targets, micro_batch: TokenSelection) -> dict[str, Tensor]:
-        """Computes each token's "loss", and the per-token metrics that are reported with it."""
+        """Computes each token's "loss", and the per-token metrics that are reported with it.
+
+        An idle worker has no tokens, and gets the same names, since the workers add up their metrics.
+        """
         spec, rows = self._spec, targets.rows
 
         def joined(parts: Iterable[Tensor | None]) -> Tensor:
-            return torch.cat([part for part in parts if part is not None]).to(micro_batch.device)
+            return micro_batch.to_device(torch.cat([torch.zeros(0), *(part for part in parts if part is not None)]))
 
         def sampled(name: str) -> Tensor:
             return joined(rows.at_sampled(rows.row(name, row), row) for row in micro_batch.members)
@@ -114,9 +120,8 @@ class Objective:
             terms["teacher_kl"] = old_logprobs - sampled("teacher_logprobs")
             advantages = advantages - spec.teacher_coef * terms["teacher_kl"]
 
-        unweighted = self._policy_loss(
-            SampledTokens(logprobs, old_logprobs, advantages, micro_batch.token_rows().to(logprobs.device))
-        )
+        tokens = SampledTokens(logprobs, old_logprobs, advantages, micro_batch.to_device(micro_batch.token_rows()))
+        unweighted = self._policy_loss(tokens) if len(logprobs) else logprobs
         require(
             isinstance(unweighted, Tensor) and unweighted.shape == logprobs.shape,
             "policy_loss must return a tensor with one loss for each token: the trainer averages them",

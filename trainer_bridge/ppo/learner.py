@@ -1,6 +1,12 @@
-"""One training step: its minibatches, their passes, and an optimizer step for each."""
+"""One training step: its minibatches, their passes, and an optimizer step for each.
 
+A pass never makes the host wait for the device, so the host prepares the next one meanwhile. Logprobs, values and
+metrics stay on the device until an optimizer step needs them.
+"""
+
+import math
 import random
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -17,6 +23,7 @@ from trainer_bridge.batch import Batch, Ragged
 from trainer_bridge.ppo.lora import Adapter
 from trainer_bridge.ppo.micro_batches import MicroBatch, Minibatch
 from trainer_bridge.ppo.optimizer import Optimizer
+from trainer_bridge.ppo.passes.loss_scale import LossScale
 from trainer_bridge.ppo.policy import Policy, PolicyOutput
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
@@ -42,10 +49,12 @@ class Learner:
         self._worker_group = worker_group
         self._reference = reference
         self._tracks_kl = bool(spec.kl_coef or spec.track_kl)
+        self._loss_scale = LossScale() if spec.dtype == "float16" else None
         self._steps = 0
 
     def step(self, batch: Batch) -> StepResult:
         require(bool((batch.temperatures > 0).all()), "greedy samples cannot be trained on: raise the temperature")
+        start, device = time.perf_counter(), self._worker_group.device
         rows = Ragged(batch.to("cpu"))
         self._policy.check_length(max(map(len, rows.masks)))
         first, *later = (self._minibatch(rows, members) for members in self._draw_minibatches(rows.batch))
@@ -55,7 +64,7 @@ class Learner:
         # The first minibatch sees the old weights anyway, so its forward passes also give its old logprobs.
         if self._objective.needs_values:
             # But GAE needs every value before the first gradient, and only one microbatch's graph is kept.
-            old = [rows.zeros(), rows.zeros()]
+            old = [rows.zeros(device), rows.zeros(device)]
             self._evaluate(self._policy, [*first.micro_batches[1:], *others], old)
             first.micro_batches[0].scatter(first_outputs := first.micro_batches[0].run(self._policy), old)
             for flat in old:
@@ -63,7 +72,7 @@ class Learner:
             targets = self._objective.targets(rows, old, reference)
             results = [self._update(first, targets, choices, first_outputs=first_outputs)]
         else:
-            old = [rows.zeros()]
+            old = [rows.zeros(device)]
             self._evaluate(self._policy, others, old)
             targets = self._objective.targets(rows, old, reference)
             results = [self._update(first, targets, choices, record_in=old)]
@@ -71,14 +80,19 @@ class Learner:
         results += [self._update(minibatch, targets, self._expert_choices(minibatch)) for minibatch in later]
         self._steps += 1
         metrics = {name: float(np.mean([result[name] for result in results])) for name in results[0]}
-        return ragged_result(rows, old[0], metrics)
+        # Before the clock is read, since this waits for the device.
+        logprobs = old[0].cpu()
+        metrics["trainer_tokens_per_second"] = round(sum(map(len, rows.masks)) / (time.perf_counter() - start), 1)
+        return ragged_result(rows, logprobs, metrics)
 
     def state(self) -> dict[str, Any]:
         """What later steps depend on, besides the weights and the optimizer, as JSON values."""
-        return {"steps": self._steps}
+        return {"steps": self._steps} | ({"loss_scale": self._loss_scale.state()} if self._loss_scale else {})
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._steps = state["steps"]
+        if self._loss_scale:
+            self._loss_scale.load_state(state.get("loss_scale", {}))
 
     def _draw_minibatches(self, batch: Batch) -> Iterator[list[int]]:
         """Yields the rows of each minibatch of each epoch.
@@ -105,7 +119,7 @@ class Learner:
             micro_batch.scatter(micro_batch.run(policy), outputs)
 
     def _reference_logprobs(self, rows: Ragged, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        logprobs = rows.zeros()
+        logprobs = rows.zeros(self._worker_group.device)
         with self._reference.disabled() if isinstance(self._reference, Adapter) else nullcontext():
             policy = self._reference if isinstance(self._reference, Policy) else self._policy
             self._evaluate(policy, micro_batches, [logprobs])
@@ -133,34 +147,51 @@ class Learner:
         first_outputs: PolicyOutput | None = None,
         record_in: Sequence[Tensor] = (),
     ) -> dict[str, float]:
-        """Takes one optimizer step on the minibatch's mean loss, however its rows are split up."""
-        token_weights = self._objective.token_weights(targets.rows, minibatch.members)
-        means: dict[str, float] = defaultdict(float)
+        """Takes one optimizer step on the minibatch's mean loss. In float16, an overflow repeats its passes."""
+        tokens = int(targets.rows.sampled_tokens[minibatch.members].sum())
         try:
-            for index, micro_batch in enumerate(minibatch.micro_batches):
-                outputs = micro_batch.run(self._policy) if index or first_outputs is None else first_outputs
-                if record_in:
-                    micro_batch.scatter(outputs, record_in)
-                token_rows = micro_batch.token_rows()
-                terms = (
-                    self._objective.terms(outputs.per_token, targets, micro_batch)
-                    if len(token_rows)
-                    else {"loss": outputs.per_token[0]}
-                )
-                weights = token_weights[token_rows].to(micro_batch.device)
-                loss = (terms["loss"] * weights).sum()
-                if (balance := self._policy.balance) and outputs.routing and expert_choices is not None:
-                    imbalance = balance.loss(outputs.routing.probabilities, expert_choices)
-                    loss = loss + balance.coef * imbalance
-                    means["balance_loss"] += float(imbalance.detach())
-                    means["loss"] += balance.coef * float(imbalance.detach())
-                self._worker_group.backward(loss)
-                for name, term in terms.items():
-                    means[name] += float((term.detach() * weights).sum())
-            return (
-                self._worker_group.sum_metrics(dict(means))
-                | self._optimizer.step(self._steps + 1)
-                | minibatch.metrics()
-            )
+            for scale in self._loss_scale.candidates(tokens) if self._loss_scale else [1]:
+                self._policy.zero_grad()
+                means = self._accumulate(minibatch, targets, expert_choices, scale, first_outputs, record_in)
+                means["grad_norm"] = self._optimizer.clip(scale)
+                # The one wait. These numbers are the same on every worker, so all decide alike.
+                metrics = dict(zip(means, torch.stack(list(means.values())).tolist(), strict=True))
+                # No scale helps a loss that is not finite itself.
+                if math.isfinite(metrics["grad_norm"]) or not math.isfinite(metrics["loss"]):
+                    break
+                first_outputs = None
+            metrics |= self._optimizer.step(self._steps + 1, metrics["grad_norm"]) | minibatch.metrics()
         finally:
             self._policy.zero_grad()
+        if self._loss_scale:
+            metrics["loss_scale"] = scale
+            if not metrics["skipped"]:
+                self._loss_scale.accept(scale)
+        return metrics
+
+    def _accumulate(
+        self,
+        minibatch: Minibatch,
+        targets: Targets,
+        expert_choices: Tensor | None,
+        scale: int,
+        first_outputs: PolicyOutput | None,
+        record_in: Sequence[Tensor],
+    ) -> dict[str, Tensor]:
+        """Adds up the gradient of `scale` times the minibatch's mean loss, and returns the mean of each term."""
+        token_weights = self._objective.token_weights(targets.rows, minibatch.members)
+        shares = []
+        for index, micro_batch in enumerate(minibatch.micro_batches):
+            outputs = micro_batch.run(self._policy) if index or first_outputs is None else first_outputs
+            micro_batch.scatter(outputs, record_in)
+            weights = micro_batch.to_device(token_weights[micro_batch.token_rows()])
+            terms = self._objective.terms(outputs.per_token, targets, micro_batch)
+            sums = {name: (term * weights).sum() for name, term in terms.items()}
+            if (balance := self._policy.balance) and outputs.routing and expert_choices is not None:
+                sums["balance_loss"] = balance.loss(outputs.routing.probabilities, expert_choices)
+                sums["loss"] = sums["loss"] + balance.coef * sums["balance_loss"]
+            self._worker_group.backward(sums["loss"] * float(scale))
+            shares.append(torch.stack(list(sums.values())).detach())
+        means = torch.stack(shares).double().sum(0)
+        self._worker_group.all_reduce(means)
+        return dict(zip(sums, means, strict=True))

@@ -9,6 +9,7 @@ from torch import Tensor
 from trainer_bridge.algorithms.balance import Routing
 from trainer_bridge.batch import Ragged
 from trainer_bridge.ppo.passes.packing import in_rounds, positions_spent, split_packed, split_padded
+from trainer_bridge.ppo.passes.transfer import to_device
 from trainer_bridge.ppo.policy import Policy, PolicyOutput, Sample
 from trainer_bridge.ppo.worker_group import WorkerGroup
 from trainer_bridge.spec import TrainerSpec
@@ -22,7 +23,7 @@ class MicroBatch:
 
     def __init__(self, rows: Ragged, samples: dict[int, Sample], device: torch.device) -> None:
         self.members = list(samples)
-        self.device = device
+        self._device = device
         self._rows = rows
         self._samples = samples
 
@@ -39,13 +40,16 @@ class MicroBatch:
         members = torch.tensor(self.members, dtype=torch.int64)
         return members.repeat_interleave(self._rows.sampled_tokens[members])
 
+    def to_device(self, tensor: Tensor) -> Tensor:
+        return to_device(tensor, self._device)
+
     def gather(self, flat: Tensor) -> Tensor:
-        """This microbatch's entries of a tensor with one for each sampled token of the batch."""
-        return torch.cat([flat[self._rows.span(row)] for row in self.members]).to(self.device)
+        """This microbatch's entries of a tensor on the device, with one for each sampled token of the batch."""
+        return torch.cat([flat[:0], *(flat[self._rows.span(row)] for row in self.members)])
 
     def scatter(self, output: PolicyOutput, targets: Sequence[Tensor]) -> None:
         """Writes the logprobs into the first of such tensors, and the values into the second, if there is one."""
-        computed, start = output.per_token.detach().cpu(), 0
+        computed, start = output.per_token.detach(), 0
         for span in map(self._rows.span, self.members):
             end = start + span.stop - span.start
             for flat, source in zip(targets, computed, strict=False):

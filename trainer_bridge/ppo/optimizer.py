@@ -36,12 +36,19 @@ class Optimizer:
         self.adam = torch.optim.AdamW(groups, weight_decay=spec.weight_decay, fused=True)
         self._skips_in_a_row = 0
 
-    def step(self, training_step: int) -> dict[str, float]:
-        """Clips the gradients and takes an optimizer step, or skips it if they are not finite."""
+    def clip(self, loss_scale: int) -> Tensor:
+        """Takes the loss scale out of the gradients, and clips them. Returns their norm, still on the device."""
+        if loss_scale != 1:
+            for weight in self.weights.values():
+                if weight.grad is not None:
+                    weight.grad.mul_(1 / loss_scale)
+        return full_tensor(torch.nn.utils.clip_grad_norm_(self.weights.values(), self._spec.max_grad_norm))
+
+    def step(self, training_step: int, norm: float) -> dict[str, float]:
+        """Takes an optimizer step, or skips it if the gradients' `norm` is not finite."""
         spec, share = self._spec, learning_rate_share(training_step, self._spec)
         for group, rate in zip(self.adam.param_groups, (spec.learning_rate, spec.value_learning_rate), strict=True):
             group["lr"] = share * rate
-        norm = float(full_tensor(torch.nn.utils.clip_grad_norm_(self.weights.values(), spec.max_grad_norm)))
         if math.isfinite(norm):
             self._skips_in_a_row = 0
             self.adam.step()
@@ -51,8 +58,9 @@ class Optimizer:
             raise RolloutError(
                 f"the gradients were not finite {MAX_SKIPS_IN_A_ROW} times in a row: "
                 "lower the learning rate, or rescale the rewards"
+                + (". Some models overflow in float16: try bfloat16" if spec.dtype == "float16" else "")
             )
-        return {"grad_norm": norm, "learning_rate": share * spec.learning_rate, "skipped": not math.isfinite(norm)}
+        return {"learning_rate": share * spec.learning_rate, "skipped": not math.isfinite(norm)}
 
     def move_to(self, device: torch.device) -> None:
         for state in self.adam.state.values():

@@ -26,6 +26,7 @@ from trainer_bridge.algorithms.balance import RouterBalance, Routing
 from trainer_bridge.ppo.passes.logprobs import chunked_logprobs
 from trainer_bridge.ppo.passes.packed_attention import PackedAttention
 from trainer_bridge.ppo.passes.packing import pack
+from trainer_bridge.ppo.passes.transfer import to_device
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,7 @@ class Policy(nn.Module):
         states = output.last_hidden_state.flatten(0, 1)
 
         def joined(parts: list[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts)).to(device)
+            return to_device(np.concatenate(parts), device)
 
         hidden = states[joined([paths[row][sample.mask[1:]] for row, sample in samples.items()])]
         temperatures = joined(
@@ -140,8 +141,8 @@ class Policy(nn.Module):
                 "unset output_router_logits in its config.json",
             )
             # A shared prefix counts once for each of its rows, and padding not at all.
-            counts = joined(list(paths.values())).bincount(minlength=len(states))
-            routing = self.balance.routing(output.router_logits, counts.float())
+            counts = np.bincount(np.concatenate(list(paths.values())), minlength=len(states))
+            routing = self.balance.routing(output.router_logits, to_device(counts, device).float())
         return PolicyOutput(torch.stack([logprobs, self.value_head(hidden.float())[:, 0]]), routing)
 
     def _lay_out(
@@ -150,13 +151,15 @@ class Policy(nn.Module):
         """Builds the model's inputs, and each row's indices in its flattened output."""
         if self.packs:
             packed = pack(rows, self._share_prefixes)
-            token_ids, attention = torch.from_numpy(packed.token_ids).to(device), PackedAttention(packed, device)
-            inputs = {"input_ids": token_ids[None], "position_ids": attention.positions, "attention_backend": attention}
+            token_ids, attention = to_device(packed.token_ids, device)[None], PackedAttention(packed, device)
+            inputs = {"input_ids": token_ids, "position_ids": attention.positions, "attention_backend": attention}
+            # Without a mask, transformers looks for rows in the positions, and waits for the device to answer.
+            inputs["attention_mask"] = torch.ones_like(token_ids, dtype=torch.bool)
             return inputs, packed.paths
         # Padded on the right, where causal attention never looks, so no attention mask is needed.
         padded = nn.utils.rnn.pad_sequence([torch.from_numpy(ids) for ids in rows.values()], batch_first=True)
         paths = {row: index * padded.shape[1] + np.arange(len(ids)) for index, (row, ids) in enumerate(rows.items())}
-        return {"input_ids": padded.to(device)}, paths
+        return {"input_ids": to_device(padded, device)}, paths
 
     @torch.no_grad()
     def _choose_layout(self, packing: bool) -> None:

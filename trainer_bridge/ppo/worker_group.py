@@ -1,9 +1,7 @@
 """The workers that shard a model with FSDP2. A single worker is a group too, so there is one code path."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,16 +47,6 @@ class WorkerGroup:
             total = tensor.to(self.device)
             dist.all_reduce(total)
             tensor.copy_(total)
-
-    def sum_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        gathered: list[Any] = [metrics] * self.size
-        if self.size > 1:
-            dist.all_gather_object(gathered, metrics)
-        totals: dict[str, float] = defaultdict(float)
-        for worker_metrics in gathered:
-            for name, value in worker_metrics.items():
-                totals[name] += value
-        return dict(totals)
 
     def shard(self, whole: Tensor) -> Tensor:
         """A copy in host memory of this worker's shard of `whole`, which every worker has read."""

@@ -1,5 +1,6 @@
 import dataclasses
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,6 +230,7 @@ def test_a_step_pads_nothing_and_learns_what_it_would_from_padded_fields(tiny_mo
     held = [*vars(ragged).values(), *vars(results[0]).values()]
     assert {value.dim() for value in held if isinstance(value, torch.Tensor)} == {1}
     assert_close(*gradients, atol=0, rtol=0)
+    assert all(result.metrics.pop("trainer_tokens_per_second") > 0 for result in results)
     assert results[0].metrics == results[1].metrics and torch.equal(results[0].logprobs, results[1].logprobs)
 
 
@@ -240,3 +242,9 @@ def test_an_advantage_for_each_position_reaches_its_token(tiny_model):
     trainer = PPOTrainer(spec, advantage=by_position, policy_loss=lambda tokens: tokens.logprobs * tokens.advantages)
     result = trainer.step(batch)
     assert result.metrics["loss"] == pytest.approx(float((result.logprobs * batch.token_ids)[batch.loss_mask].mean()))
+
+
+def test_tokens_per_second_counts_each_token_of_the_rows_once(tiny_model, monkeypatch):
+    batch, trainer = collate(random_groups()), new_trainer(tiny_model, epochs=2)
+    monkeypatch.setattr("trainer_bridge.ppo.learner.time", SimpleNamespace(perf_counter=iter([10, 12]).__next__))
+    assert trainer.step(batch).metrics["trainer_tokens_per_second"] == batch.attention_mask.sum() / 2

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollout.transformers_models import AttentionRule, Window, attention_kernels
 from trainer_bridge.ppo.passes.packing import Pack
+from trainer_bridge.ppo.passes.transfer import to_device
 
 # Short rows share a block up to this many queries, which saves calls.
 BLOCK_QUERIES = 256
@@ -38,9 +39,9 @@ class PackedAttention:
                 self._query_counts.append(new_tokens)
                 self._is_one_row.append(new_tokens == len(path))
         self._key_counts = [len(block) for block in keys]
-        self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        self.positions = torch.from_numpy(pack.positions).to(device)[None]
-        self._subtree_ends = torch.from_numpy(subtree_ends).to(device)
+        self._keys = to_device(np.concatenate(keys), device)
+        self.positions = to_device(pack.positions, device)[None]
+        self._subtree_ends = to_device(subtree_ends, device)
         self._masks: dict[tuple[Window | None, torch.dtype], list[Tensor | None]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
