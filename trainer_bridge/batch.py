@@ -132,7 +132,7 @@ class Ragged:
         """The entries of `line`, which may be padded, at the sampled tokens of row `index`."""
         return line[: self._lengths[index]][torch.from_numpy(self.masks[index])]
 
-    def zeros(self, device: torch.device) -> Tensor:
+    def zeros(self, device: torch.device | None = None) -> Tensor:
         """A flat tensor with an entry for each sampled token, row after row."""
         return torch.zeros(self._offsets[-1], device=device)
 

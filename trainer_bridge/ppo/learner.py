@@ -51,6 +51,10 @@ class Learner:
         self._tracks_kl = bool(spec.kl_coef or spec.track_kl)
         self._loss_scale = LossScale() if spec.dtype == "float16" else None
         self._steps = 0
+        policy.choose_attention(worker_group.device)
+        if isinstance(reference, Policy):
+            # The same kernels, or their rounding would pass for a divergence.
+            reference.attention = policy.attention
 
     def step(self, batch: Batch) -> StepResult:
         require(bool((batch.temperatures > 0).all()), "greedy samples cannot be trained on: raise the temperature")

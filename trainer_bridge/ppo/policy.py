@@ -23,8 +23,8 @@ from rollout.transformers_models import (
     steady_rope_length,
 )
 from trainer_bridge.algorithms.balance import RouterBalance, Routing
+from trainer_bridge.ppo.passes.attention_choice import AttentionChoice
 from trainer_bridge.ppo.passes.logprobs import chunked_logprobs
-from trainer_bridge.ppo.passes.packed_attention import PackedAttention
 from trainer_bridge.ppo.passes.packing import pack
 from trainer_bridge.ppo.passes.transfer import to_device
 
@@ -81,6 +81,7 @@ class Policy(nn.Module):
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
         self.packs = False
+        self.attention = AttentionChoice()
         self._share_prefixes = share_prefixes
         self._rope_length = steady_rope_length(config)
         self._softcap = getattr(config, "final_logit_softcapping", None)
@@ -99,6 +100,11 @@ class Policy(nn.Module):
         require(self.layers, f"{type(self.model).__name__} names no layers: unset gradient_checkpointing")
         for layer in self.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def choose_attention(self, device: torch.device) -> None:
+        """Switches packed rows to the variable-length kernel, where that proves equal on `device`."""
+        if self.packs:
+            self.attention.compare(device, self._compute_dtype)
 
     def check_length(self, length: int) -> None:
         require(
@@ -151,7 +157,7 @@ class Policy(nn.Module):
         """Builds the model's inputs, and each row's indices in its flattened output."""
         if self.packs:
             packed = pack(rows, self._share_prefixes)
-            token_ids, attention = to_device(packed.token_ids, device)[None], PackedAttention(packed, device)
+            token_ids, attention = to_device(packed.token_ids, device)[None], self.attention.backend(packed, device)
             inputs = {"input_ids": token_ids, "position_ids": attention.positions, "attention_backend": attention}
             # Without a mask, transformers looks for rows in the positions, and waits for the device to answer.
             inputs["attention_mask"] = torch.ones_like(token_ids, dtype=torch.bool)

@@ -23,12 +23,8 @@ class PackedAttention:
         keys: list[np.ndarray] = []
         self._query_counts: list[int] = []
         self._is_one_row: list[bool] = []
-        size = 0
-        for path in pack.paths.values():
-            if (new_tokens := int(path[-1]) + 1 - size) <= 0:
-                continue
-            size += new_tokens
-            subtree_ends[path] = size
+        for path, new_tokens in pack.branches():
+            subtree_ends[path] = path[-1] + 1
             # Each block copies its prefix's keys. With as many queries, the copies stay in proportion to the pack.
             if keys and self._query_counts[-1] + new_tokens <= max(BLOCK_QUERIES, len(path) - new_tokens):
                 keys[-1] = np.union1d(keys[-1], path)

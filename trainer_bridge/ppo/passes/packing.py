@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,14 @@ class Pack(NamedTuple):
     token_ids: np.ndarray
     positions: np.ndarray
     paths: dict[int, np.ndarray]
+
+    def branches(self) -> Iterator[tuple[np.ndarray, int]]:
+        """The path of each row that adds tokens to the sequence, in order, and how many. They are its last."""
+        size = 0
+        for path in self.paths.values():
+            if (new_tokens := int(path[-1]) + 1 - size) > 0:
+                size += new_tokens
+                yield path, new_tokens
 
 
 class MicroBatchPlan(NamedTuple):
