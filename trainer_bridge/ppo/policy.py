@@ -17,6 +17,7 @@ from rollout.transformers_models import (
     BACKEND_ATTENTION,
     body_names,
     has_plain_attention,
+    layer_types,
     layers_of,
     read_causal_model,
     set_attention,
@@ -29,6 +30,9 @@ from trainer_bridge.ppo.passes.packing import pack
 from trainer_bridge.ppo.passes.transfer import to_device
 
 log = logging.getLogger(__name__)
+
+# Under SDPA, these layers need no mask for rows that are padded on the right.
+MASKLESS_LAYER_TYPES = frozenset({"full_attention", "linear_attention", "conv"})
 
 
 class Sample(NamedTuple):
@@ -82,6 +86,7 @@ class Policy(nn.Module):
         nn.init.zeros_(self.value_head.bias)
         self.packs = False
         self.attention = AttentionChoice()
+        self._padded_masks: dict[str, None] | None = None
         self._share_prefixes = share_prefixes
         self._rope_length = steady_rope_length(config)
         self._softcap = getattr(config, "final_logit_softcapping", None)
@@ -165,7 +170,7 @@ class Policy(nn.Module):
         # Padded on the right, where causal attention never looks, so no attention mask is needed.
         padded = nn.utils.rnn.pad_sequence([torch.from_numpy(ids) for ids in rows.values()], batch_first=True)
         paths = {row: index * padded.shape[1] + np.arange(len(ids)) for index, (row, ids) in enumerate(rows.items())}
-        return {"input_ids": to_device(padded, device)}, paths
+        return {"input_ids": to_device(padded, device), "attention_mask": self._padded_masks}, paths
 
     @torch.no_grad()
     def _choose_layout(self, packing: bool) -> None:
@@ -177,19 +182,31 @@ class Policy(nn.Module):
         logits = self.model(input_ids=rows, use_cache=False).logits[:, :-1]
         expected = logits.log_softmax(-1).gather(2, rows[:, 1:, None]).flatten()
         samples = dict(enumerate(map(Sample.all_sampled, rows.numpy())))
+
+        def agrees() -> bool:
+            return torch.allclose(self(samples).per_token[0], expected, atol=1e-3)
+
         name, native = type(self.model).__name__, self.model.config._attn_implementation
         if packing and has_plain_attention(self.model):
             set_attention(self.model, BACKEND_ATTENTION)
             self.packs = True
             # A model that keeps `attention_backend` from its attention raises a TypeError.
             with contextlib.suppress(TypeError):
-                if torch.allclose(self(samples).per_token[0], expected, atol=1e-3):
+                if agrees():
                     return
             set_attention(self.model, native)
             self.packs = False
         require(
-            torch.allclose(self(samples).per_token[0], expected, atol=1e-3),
+            agrees(),
             f"{name} changes its logits in a way that this trainer does not know: train it with your own Trainer",
         )
         if packing:
             log.warning("The attention of %s cannot be packed, so its rows are padded", name)
+        if native == "sdpa" and (types := layer_types(self.model)) and types <= MASKLESS_LAYER_TYPES:
+            # Left to work out the masks, transformers waits for the device in each pass. Not every model takes them.
+            self._padded_masks = dict.fromkeys(types)
+            with contextlib.suppress(AttributeError, KeyError, TypeError):
+                if agrees():
+                    return
+            self._padded_masks = None
+            log.info("%s takes no masks by layer type, so each pass waits once for the device", name)

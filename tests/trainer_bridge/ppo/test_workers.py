@@ -117,6 +117,19 @@ def test_two_workers_compute_in_bfloat16_skip_together_and_report_a_death(tiny_m
             trainer.step(uneven_batch())
 
 
+def test_two_workers_repeat_an_overflow_in_float16_together(tiny_model):
+    def overflowing_on_one_row(tokens):
+        return -tokens.logprobs * torch.where(tokens.rows == 3, 1000, 1)
+
+    batch, losses = uneven_batch(groups=1), {"policy_loss": overflowing_on_one_row}
+    expected, _ = gradients_of(PPOTrainer(unclipped(tiny_model), **losses), batch)
+    with RayTrainer(unclipped(tiny_model, workers=2, dtype="float16"), **losses) as two:
+        found, result = gradients_of(two, batch)
+        first, second = two._on_workers(lambda trainer: trainer._learner.state())
+    assert first == second and result.metrics["loss_scale"] < batch.loss_mask.sum()
+    assert relative_error(found, expected) < 0.03
+
+
 def test_workers_that_do_not_fit_are_refused(tiny_model):
     with pytest.raises(RolloutError, match=r"needs 2\.5 CPUs"), RayTrainer(unclipped(tiny_model, workers=5)):
         pass
