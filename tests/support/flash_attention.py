@@ -8,7 +8,7 @@ import torch
 
 @contextmanager
 def flash_attention_on_cpu(fault=None):
-    """Yields a list that grows with each forward call. `fault` names a way in which the kernel is wrong."""
+    """Yields a list of each forward call's dtype. `fault` names a way in which the kernel is wrong."""
     calls = []
 
     def sequences(query, key, query_bounds, key_bounds, longest, causal, scale, left, right):
@@ -39,7 +39,7 @@ def flash_attention_on_cpu(fault=None):
         assert query.dtype == key.dtype == value.dtype
         if key.shape != value.shape:
             raise RuntimeError("v must have the shape of k")
-        calls.append(len(query))
+        calls.append(query.dtype)
         q, k, v = widened(query, key, value)
         parts = sequences(q, k, query_bounds, key_bounds, (max_q, max_k), causal, *rule(query, **options))
         output = torch.cat([torch.einsum("hqk,khd->qhd", shares, v[keys]) for _, keys, shares in parts])

@@ -162,7 +162,8 @@ class Policy(nn.Module):
         """Builds the model's inputs, and each row's indices in its flattened output."""
         if self.packs:
             packed = pack(rows, self._share_prefixes)
-            token_ids, attention = to_device(packed.token_ids, device)[None], self.attention.backend(packed, device)
+            token_ids = to_device(packed.token_ids, device)[None]
+            attention = self.attention.backend(packed, device, self._compute_dtype)
             inputs = {"input_ids": token_ids, "position_ids": attention.positions, "attention_backend": attention}
             # Without a mask, transformers looks for rows in the positions, and waits for the device to answer.
             inputs["attention_mask"] = torch.ones_like(token_ids, dtype=torch.bool)
@@ -209,4 +210,4 @@ class Policy(nn.Module):
                 if agrees():
                     return
             self._padded_masks = None
-            log.info("%s takes no masks by layer type, so each pass waits once for the device", name)
+            log.warning("%s takes no masks by layer type, so each pass waits once for the device", name)

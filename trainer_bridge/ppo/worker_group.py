@@ -1,7 +1,7 @@
 """The workers that shard a model with FSDP2. A single worker is a group too, so there is one code path."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist

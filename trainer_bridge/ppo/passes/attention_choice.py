@@ -38,9 +38,19 @@ class AttentionChoice:
 
     def __init__(self) -> None:
         self.uses_varlen: dict[LayerKind, bool] = {}
+        self._warned_of_copies = False
 
-    def backend(self, packed: Pack, device: torch.device) -> AttentionBackend:
-        return _ChosenAttention(self.uses_varlen, packed, device)
+    def backend(self, packed: Pack, device: torch.device, dtype: torch.dtype) -> AttentionBackend:
+        keys = sum(len(path) for path, _ in packed.branches())
+        if keys <= MAX_KEYS_PER_TOKEN * len(packed.token_ids):
+            return _ChosenAttention(self.uses_varlen, packed, device, dtype)
+        if any(self.uses_varlen.values()) and not self._warned_of_copies:
+            self._warned_of_copies = True
+            log.warning(
+                "Packs with many short replies to a long prompt use masked attention, since variable-length attention "
+                "would copy the prompt's keys for each reply. The results are the same"
+            )
+        return PackedAttention(packed, device)
 
     def compare(self, device: torch.device, dtype: torch.dtype) -> None:
         """Tries the kernel on each kind of layer, forward and backward, and logs the result."""
@@ -59,16 +69,17 @@ class AttentionChoice:
 
 
 class _ChosenAttention:
-    def __init__(self, uses_varlen: dict[LayerKind, bool], packed: Pack, device: torch.device) -> None:
+    def __init__(
+        self, uses_varlen: dict[LayerKind, bool], packed: Pack, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.positions = to_device(packed.positions, device)[None]
         self._uses_varlen = uses_varlen
         self._pack = packed
-        keys = sum(len(path) for path, _ in packed.branches())
-        self._suits_varlen = keys <= MAX_KEYS_PER_TOKEN * len(packed.token_ids)
+        self._dtype = dtype
 
     @cached_property
     def _varlen(self) -> VarlenAttention:
-        return VarlenAttention(self._pack, self.positions.device)
+        return VarlenAttention(self._pack, self.positions.device, self._dtype)
 
     @cached_property
     def _blocks(self) -> PackedAttention:
@@ -77,7 +88,7 @@ class _ChosenAttention:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         shapes = tuple((states.shape[1], states.shape[3]) for states in (query, key, value))
         kind = LayerKind(shapes, rule.scale, rule.window, rule.softcap is not None or rule.sinks is not None)
-        is_varlen = self._uses_varlen.setdefault(kind, False) and self._suits_varlen
+        is_varlen = self._uses_varlen.setdefault(kind, False)
         return (self._varlen if is_varlen else self._blocks).attend(query, key, value, rule)
 
 
@@ -118,7 +129,7 @@ def varlen_gap(kind: LayerKind, device: torch.device, dtype: torch.dtype, share:
         output = attention.attend(inputs[0], inputs[1], inputs[2], rule)
         return [output.detach(), *torch.autograd.grad(output, inputs, upstream.to(dtype).to(output))]
 
-    found = results(VarlenAttention(packed, device), dtype)
+    found = results(VarlenAttention(packed, device, dtype), dtype)
     expected = results(PackedAttention(packed, device), torch.float32)
     gaps = [(first - second).abs().max() / second.abs().max() for first, second in zip(found, expected, strict=True)]
     return float(torch.stack(gaps).max().nan_to_num(torch.inf))

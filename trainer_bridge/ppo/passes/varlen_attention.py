@@ -19,9 +19,13 @@ from trainer_bridge.ppo.passes.transfer import to_device
 
 
 class VarlenAttention:
-    """Knows sliding windows, but not chunks, a cap or sinks."""
+    """Knows sliding windows, but not chunks, a cap or sinks.
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
+    It casts to `dtype` itself: autocast does not know the kernel, and leaves what a norm gives in float32.
+    """
+
+    def __init__(self, pack: Pack, device: torch.device, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         paths, query_counts = zip(*pack.branches(), strict=True)
         key_counts = [len(path) for path in paths]
         self._keys = to_device(np.concatenate(paths), device) if sum(key_counts) > len(pack.token_ids) else None
@@ -32,7 +36,7 @@ class VarlenAttention:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
         """Each tensor is shaped [1, heads, tokens, head size]."""
-        queries, keys, values = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+        queries, keys, values = (states[0].transpose(0, 1).to(self._dtype) for states in (query, key, value))
         if self._keys is not None:
             keys, values = keys.index_select(0, self._keys), values.index_select(0, self._keys)
         output = varlen_attn(

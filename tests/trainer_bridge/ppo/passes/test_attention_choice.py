@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 from tests.support.families import build_family
@@ -78,9 +79,21 @@ def test_the_reference_model_rounds_as_the_policy_does(windowed_model):
 
 
 @pytest.mark.parametrize(("replies", "uses_kernel"), [(4, True), (16, False)])
-def test_a_long_prompt_is_not_copied_for_many_short_replies(tiny_model, replies, uses_kernel):
+def test_a_long_prompt_is_not_copied_for_many_short_replies(tiny_model, caplog, replies, uses_kernel):
     with flash_attention_on_cpu() as calls:
         trainer = cpu_trainer(tiny_model)
         calls.clear()
-        trainer.step(collate([[episode(row([5] * 200, [6 + reply, 7]), reward=reply) for reply in range(replies)]]))
+        batch = collate([[episode(row([5] * 200, [6 + reply, 7]), reward=reply) for reply in range(replies)]])
+        for _ in range(2):
+            trainer.step(batch)
     assert bool(calls) == uses_kernel
+    assert caplog.text.count("many short replies") == (0 if uses_kernel else 1)
+
+
+def test_the_kernel_gets_half_precision_from_a_layer_whose_values_are_float32(tiny_model):
+    with flash_attention_on_cpu() as calls:
+        trainer = cpu_trainer(tiny_model, dtype="bfloat16")
+        trainer.policy.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, values: values.float())
+        calls.clear()
+        trainer.step(uneven_batch(groups=1))
+    assert set(calls) == {torch.bfloat16}
