@@ -76,4 +76,5 @@ def apply(piece: Piece, sent: Tensor, data: Tensor) -> None:
         return
     sizes = [2 * piece.changes, piece.changes, piece.blocks]
     values, places, counts = sent[: sum(sizes)].to(data.device).split(sizes)
-    target.view(torch.int16)[counts.long().repeat_interleave() * BLOCK_VALUES + places] = values.view(torch.int16)
+    blocks = torch.repeat_interleave(counts.long())
+    target.view(torch.int16)[blocks * BLOCK_VALUES + places] = values.view(torch.int16)

@@ -14,7 +14,7 @@ from tests.support.updates import engine_in_thread, proven
 from trainer_bridge import PPOTrainer
 from trainer_bridge.sync.audit import Audit
 
-VICTIM = "model.layers.1.mlp.up_proj.weight"
+VICTIM = "model.layers.1.self_attn.q_proj.weight"
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def test_a_lost_or_damaged_tensor_is_caught_and_never_served(tiny_model, tmp_pat
             client.generate([50], Sampling(max_tokens=1))
 
 
-def test_a_tensor_that_an_engine_never_loads_is_caught_in_the_proof(tiny_model, tmp_path):
+def test_a_tensor_that_is_never_loaded_is_caught_in_the_proof_though_logprobs_pass(tiny_model, tmp_path):
     with engine_in_thread(tiny_model, torch.bfloat16) as (url, runner), BlockingClient(url) as client:
         spoil_next_loads(runner, lambda new, old: new.copy_(old))
         with pytest.raises(RolloutError, match=f"{VICTIM} kept its old values"):
