@@ -92,7 +92,7 @@ def test_a_small_step_sends_few_bytes_and_gives_the_export_bit_for_bit(engines, 
 
         # A base that differs costs that one tensor, whole.
         sparse_bytes = weights.metrics["broadcast_bytes"]
-        ray.get(relay.__ray_call__.remote(lambda own: own._shares[0].data[:64].zero_()))
+        ray.get(relay.__ray_call__.remote(lambda own: own._shares[0].data[:64].add_(1)))
         trainer.step(uneven_batch(1))
         assert not weights.publish(2).left_out and "sent again, whole" in caplog.text
         largest = 2 * max(own.numel() for own in exported.values())
