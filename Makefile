@@ -11,9 +11,9 @@ export ROLLOUT_VLLM_PYTHON = $(ENGINES)/vllm/bin/python
 export ROLLOUT_VLLM_PACED_PYTHON = $(ENGINES)/vllm-paced/bin/python
 export ROLLOUT_SGLANG_PYTHON = $(ENGINES)/sglang/bin/python
 
-.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-docs test-browser
+.PHONY: install demo lint test test-vllm test-sglang test-faults test-chaos test-trainers test-docs test-browser test-gpu
 .PHONY: test-slow environments vllm-environment vllm-paced-environment sglang-environment trainers-environment
-.PHONY: browser-environment benchmark-client benchmark-vllm benchmark-trl benchmark-fleet
+.PHONY: browser-environment benchmark-client benchmark-vllm benchmark-trl benchmark-fleet benchmark-update
 
 install: $(VENV)/.installed
 
@@ -70,6 +70,10 @@ test-browser: browser-environment
 test-faults: install
 	$(PYTEST) -m faults $(ARGS)
 
+# On the CPU if there is no GPU.
+test-gpu: install
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m '' -rsP --show-capture=stdout tests/gpu $(ARGS)
+
 test-chaos: install
 	$(BIN)/pytest -m 'chaos and not vllm' -rP --timeout 1800 $(ARGS)
 
@@ -87,6 +91,9 @@ benchmark-fleet: install
 
 benchmark-trl: trainers-environment
 	$(VENV)/trainers/bin/python -m benchmarks.trl_step $(ARGS)
+
+benchmark-update: install vllm-environment
+	$(BIN)/python -m benchmarks.weight_update --python $(ROLLOUT_VLLM_PYTHON) $(ARGS)
 
 benchmark-vllm: install vllm-paced-environment
 	$(BIN)/python -m benchmarks.vllm_server_cost --python $(ROLLOUT_VLLM_PACED_PYTHON) $(ARGS)
