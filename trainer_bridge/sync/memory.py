@@ -55,7 +55,7 @@ class MemoryRoute(Route):
                 self._start("cuda", engines)
                 return
             except WeightUpdateError as error:
-                log.warning("Weights travel through host memory, which is slower, as the GPU's failed: %s", error)
+                log.warning("Weights travel through host memory, which is slower than the GPU's: %s", error)
         self._start("cpu", engines)
 
     def transport(self) -> AbstractContextManager[WeightTransport]:

@@ -13,6 +13,9 @@ from rollout_weights.sender import Capture, Sender, slots_of
 from rollout_weights.snapshot import Slot
 from trainer_bridge.trainer import WeightSource
 
+# Gradients and Adam's moments are yet to come. They take six times a share in bfloat16, and passes need room too.
+MOST_OF_FREE_GPU_MEMORY = 0.1
+
 
 class Workers(Protocol):
     def __call__(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
@@ -78,11 +81,22 @@ def survey(worker: Any, dtype: torch.dtype) -> tuple[list[Slot], Seat]:
 def start_sender(worker: Any, shares: list[list[Slot]], device: str, dtype: torch.dtype) -> str | None:
     """Returns why the share could not be allocated, if so. The sender lasts as long as the worker, or until another."""
     stop_sender(worker)
+    slots = shares[worker._rank]
     try:
-        worker._sender = Sender(shares[worker._rank], torch.device(device), dtype)
+        if device == "cuda":
+            _require_room_on_gpu(sum(slot.size for slot in slots))
+        worker._sender = Sender(slots, torch.device(device), dtype)
     except (RuntimeError, OSError, TransferError) as error:
         return str(error).partition("\n")[0]
     return None
+
+
+def _require_room_on_gpu(size: int) -> None:
+    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if size > MOST_OF_FREE_GPU_MEMORY * free:
+        raise TransferError(
+            f"a copy would take {size / 2**30:.3g} of the {free / 2**30:.3g} GiB that training has left"
+        )
 
 
 def stop_sender(worker: Any) -> None:

@@ -78,7 +78,8 @@ def test_a_stop_waits_for_the_training_step_and_saves_it(run, tmp_path, stop):
     assert [metrics["step"] for metrics in run(tmp_path, steps=4)] == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(("failing_saves", "left"), [(range(5, 99), [2]), ([5], [2, 3])], ids=["lasting", "passing"])
+# The proof makes three.
+@pytest.mark.parametrize(("failing_saves", "left"), [(range(7, 99), [2]), ([7], [2, 3])], ids=["lasting", "passing"])
 def test_a_full_disk_is_named_and_spares_the_last_checkpoint(run, tmp_path, failing_saves, left):
     with pytest.raises(RolloutError, match="the disk is full"):
         run(tmp_path, change=before_calls("save_weights", failing_saves, lambda: Path("/dev/full").write_text("0")))

@@ -8,6 +8,7 @@ from rollout_weights import memory
 from tests.support.gradients import unclipped, uneven_batch
 from tests.support.updates import engine_in_thread, proven
 from trainer_bridge import PPOTrainer, Schedule
+from trainer_bridge.sync.memory import MemoryRoute
 
 TOKENS = list(range(50, 90))
 
@@ -86,6 +87,22 @@ def test_auto_leaves_a_route_whose_weights_have_no_effect(tiny_model, tmp_path, 
         with proven(client, trainer, tmp_path, "auto", 1e-3) as weights:
             assert weights.transport == "files" and "differ from the trainer's" in caplog.text
         assert client.score(TOKENS).logprobs == pytest.approx(trainer.logprobs(TOKENS), abs=1e-3)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a GPU that does not work")
+@pytest.mark.parametrize(("free", "reason"), [(10**6, "that training has left"), (10**10, "not supported")])
+def test_a_gpu_that_is_full_or_fails_gives_way_to_host_memory(
+    engine, tiny_model, tmp_path, caplog, monkeypatch, free, reason
+):
+    def fail():
+        raise RuntimeError("CUDA error: operation not supported")
+
+    monkeypatch.setattr(torch.cuda, "_lazy_init", fail)
+    monkeypatch.setattr(MemoryRoute, "_belongs_on_gpus", lambda *_: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, free))
+    with proven(engine, PPOTrainer(unclipped(tiny_model)), tmp_path, "memory") as weights:
+        assert weights.publish(1).verified
+    assert "through host memory" in caplog.text and reason in caplog.text
 
 
 def test_an_adapter_travels_only_as_files(engine, tiny_model, tmp_path, caplog):
