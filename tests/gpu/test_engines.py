@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ LIMIT = 0.1
 def vllm_settings():
     if importlib.util.find_spec("vllm"):
         return {"args": ("--enforce-eager",)}
-    if ON_GPU or not os.path.exists(python := os.environ.get("ROLLOUT_VLLM_PYTHON", "")):
+    if ON_GPU or not Path(python := os.environ.get("ROLLOUT_VLLM_PYTHON", "")).is_file():
         pytest.skip("vLLM is not installed")
     return {"python": python}
 
