@@ -78,6 +78,14 @@ def local_folder(model: str, patterns: Sequence[str]) -> Path:
         raise InputError(f"cannot download {model!r}: try again when the hub answers. {error}") from error
 
 
+def model_files(folder: Path) -> list[Path]:
+    """A model's own files. A trainer's folder may also hold its optimizer, or weights in another format."""
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    if any(file.suffix == ".safetensors" for file in files):
+        return [file for file in files if file.suffix not in (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")]
+    return files
+
+
 class Model:
     """A model's config and tokenizer. Its methods may block, so async code calls them in a thread."""
 

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from engine_launcher.cluster.placement import this_node
 from engine_launcher.processes.scratch import scratch_folder
 from rollout.errors import EngineError
+from rollout.model import model_files
 
 CHUNK_BYTES = 32 * 2**20
 # For each node, so that the store holds little more than 128 MiB for it, whatever the model's size.
@@ -105,11 +106,3 @@ def _chunks(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
     for file in model_files(folder):
         for offset in range(0, file.stat().st_size or 1, CHUNK_BYTES):
             yield file.name, np.fromfile(file, np.uint8, CHUNK_BYTES, offset=offset)
-
-
-def model_files(folder: Path) -> list[Path]:
-    """The files that an engine reads. A trainer's folder may also hold its optimizer, or weights in another format."""
-    files = sorted(file for file in folder.iterdir() if file.is_file())
-    if any(file.suffix == ".safetensors" for file in files):
-        return [file for file in files if file.suffix not in (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx")]
-    return files

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from engine_launcher.cluster.placement import PathOn
-from engine_launcher.weights.shipping import Shipper, model_files
+from engine_launcher.weights.shipping import Shipper
 from engine_launcher.weights.untie import write_untied
-from rollout.model import is_adapter, local_folder
+from rollout.model import is_adapter, local_folder, model_files
 from rollout.runs.atomic import writing
 
 # Shared memory is used if it has room for this many copies: an untied head can double one.

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from rollout.errors import require
-from rollout.model import load_tokenizer, read_model_config
+from rollout.model import load_tokenizer, model_files, read_model_config
 from trainer_bridge.algorithms.balance import balance_for
 from trainer_bridge.algorithms.objective import Advantage, Objective, PolicyLoss
 from trainer_bridge.batch import Batch
@@ -29,6 +29,16 @@ from trainer_bridge.spec import TrainerSpec
 from trainer_bridge.trainer import StepResult
 
 STATE_FILE = "trainer/state.json"
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """What `load_weights` reads."""
+    return [*model_files(folder), *folder.glob(VALUE_HEAD_FILE)]
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """What `load_checkpoint` reads."""
+    return [*weight_files(folder), *filter(Path.is_file, (folder / STATE_FILE).parent.rglob("*"))]
 
 
 def require_no_checkpoint(folder: Path) -> None:

@@ -1,10 +1,8 @@
 """A real Ray cluster of two nodes, both on loopback, and its job server."""
 
 import contextlib
-import ipaddress
 import json
 import os
-import secrets
 import shutil
 import subprocess
 import sys
@@ -13,7 +11,6 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import ray
 
@@ -21,8 +18,9 @@ from engine_launcher import EngineSpec, launch
 from engine_launcher.conformance.models import Reference
 from rollout import BlockingClient, Sampling
 from rollout.client.core import core_of
+from tests.support.clusters import two_nodes
 from tests.support.examples import follow
-from tests.support.servers import descendants, is_alive, wait_for
+from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.faults
 
@@ -34,29 +32,8 @@ REPOSITORY = Path(__file__).parents[3]
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Only the second node has a GPU, which is a pretend one. Gives the environment of a driver."""
-    home = tmp_path_factory.mktemp("home")
-    # Without this file in its home, Ray asks cloud metadata addresses.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / "token").write_text(secrets.token_hex(32))
-    environment = {
-        **os.environ,
-        "HOME": str(home),
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_TOKEN_PATH": str(home / "token"),
-    }
-    command = [sys.executable, "-m", "tests.support.two_nodes"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, cwd=REPOSITORY, text=True, **pipes) as nodes:
-        address, jobs = nodes.stdout.readline().split()
-        family = list(filter(is_alive, descendants(nodes.pid)))
-        listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
-        assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
-        yield environment | {"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": jobs}
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    with two_nodes(tmp_path_factory.mktemp("home")) as environment:
+        yield environment
 
 
 def drive_the_other_node(model, next_model, folder):

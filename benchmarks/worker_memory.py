@@ -1,0 +1,106 @@
+"""Peak memory of each of the trainer's workers, against a single worker's, on a CPU.
+
+It counts all that a worker's resident memory gains from before it joins the others: through loading, two steps, an
+update and a checkpoint, and then while it resumes. In the update, each keeps a copy of its share of the tensors.
+Every worker's microbatches are as large as the single one's.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.report import print_machine
+from benchmarks.step_memory import resident
+from engine_launcher import ray_cluster
+from rollout import Completion, Row, Trajectory
+from rollout.records import VersionSpan
+from trainer_bridge import Batch, PPOTrainer, RayTrainer, TrainerSpec, collate
+from trainer_bridge.ppo import ray_trainer
+
+GROUPS, GROUP_SIZE, PROMPT, REPLY = 4, 4, 16, 48
+TARGET = 0.4
+
+
+class _Worker(ray_trainer._Worker):
+    def start(self, *arguments: object) -> None:
+        self._before = resident("VmRSS")
+        self.peak()
+        super().start(*arguments)
+
+    def peak(self) -> int:
+        """The most that it has had above its starting memory, since the last call."""
+        gained = resident("VmHWM") - self._before
+        Path("/proc/self/clear_refs").write_text("5")
+        return gained
+
+
+def random_batch() -> Batch:
+    rng = np.random.default_rng(0)
+
+    def episode(task: int, sample: int) -> Trajectory:
+        prompt, reply = (rng.integers(0, 300, length, np.int32) for length in (PROMPT, REPLY))
+        completion = Completion(reply, np.full(REPLY, -10, np.float32), "", "stop", (VersionSpan(0, 0, REPLY),))
+        return Trajectory(
+            str(task), sample, 0, {"prompt": "q"}, (Row.from_turn(prompt, completion, 1.0),), rng.random()
+        )
+
+    return collate([[episode(task, sample) for sample in range(GROUP_SIZE)] for task in range(GROUPS)])
+
+
+def keep_share(trainer: PPOTrainer) -> int:
+    """Gives each tensor to the worker that has the fewest bytes so far. Returns this one's bytes."""
+    group = trainer._worker_group
+    kept, sizes = [], [0] * group.size
+    for _, tensor in trainer.named_weights():
+        owner = sizes.index(min(sizes))
+        sizes[owner] += tensor.nbytes
+        if owner == group.rank:
+            kept.append(tensor.clone())
+    return sizes[group.rank]
+
+
+def measure(spec: TrainerSpec) -> dict[str, list[int]]:
+    """Each worker's peak in each phase."""
+    import ray
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(ray_trainer, "_Worker", _Worker),
+        RayTrainer(spec) as trainer,
+    ):
+        phases = {
+            "loading": lambda: trainer._on_workers(lambda _: None),
+            "steps": lambda: [trainer.step(random_batch()) for _ in range(2)],
+            "update": lambda: trainer._on_workers(keep_share),
+            "checkpoint": lambda: trainer.save_checkpoint(Path(folder)),
+            "resuming": lambda: trainer.load_checkpoint(Path(folder)),
+        }
+        peaks = {}
+        for name, phase in phases.items():
+            phase()
+            peaks[name] = ray.get([worker.peak.remote() for worker in trainer._workers])
+            print(f"{spec.workers} x {name}: {', '.join(f'{own / 2**20:,.0f}' for own in peaks[name])} MiB", flush=True)
+        return peaks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--micro-batch-tokens", type=int, default=256)
+    options = parser.parse_args()
+    print_machine()
+    settings = {"model": options.model, "gpus": 0, "threads": 1, "micro_batch_tokens": options.micro_batch_tokens}
+    with ray_cluster(cpus=options.workers, gpus=0):
+        one, many = (measure(TrainerSpec(workers=workers, **settings)) for workers in (1, options.workers))
+    for name in one:
+        print(f"{name}, the largest worker over a single one: {max(many[name]) / max(one[name]):.3f}")
+    single, largest = (max(max(peaks[name]) for name in peaks if name != "resuming") for peaks in (one, many))
+    print(f"from loading to the checkpoint: {largest / single:.3f}; target at most {TARGET} with 4 workers")
+
+
+if __name__ == "__main__":
+    main()
