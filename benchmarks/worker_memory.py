@@ -1,12 +1,14 @@
 """Peak memory of each of the trainer's workers, against a single worker's, on a CPU.
 
-It counts all that a worker's resident memory gains from before it joins the others: through loading, two steps, an
-update and a checkpoint, and then while it resumes. In the update, each keeps a copy of its share of the tensors.
-Every worker's microbatches are as large as the single one's.
+It counts all that a worker's resident memory gains from before it joins the others: through loading, the start-up
+proof of the weight transport, two steps, a checked update of the embedded engine and a checkpoint, and then while it
+resumes. The shared memory with its part of the update counts too. Every worker's microbatches are as large as the
+single one's.
 """
 
 import argparse
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
@@ -14,11 +16,14 @@ import numpy as np
 
 from benchmarks.report import print_machine
 from benchmarks.step_memory import resident
-from engine_launcher import ray_cluster
-from rollout import Completion, Row, Trajectory
+from engine_launcher import EngineSpec, launch, ray_cluster
+from rollout import BlockingClient, Completion, Row, Trajectory
+from rollout.fleet import Fleet
 from rollout.records import VersionSpan
-from trainer_bridge import Batch, PPOTrainer, RayTrainer, TrainerSpec, collate
+from trainer_bridge import Batch, RayTrainer, TrainerSpec, collate
 from trainer_bridge.ppo import ray_trainer
+from trainer_bridge.spec import WeightTransportName
+from trainer_bridge.sync.weight_sync import WeightSync
 
 GROUPS, GROUP_SIZE, PROMPT, REPLY = 4, 4, 16, 48
 TARGET = 0.4
@@ -50,19 +55,7 @@ def random_batch() -> Batch:
     return collate([[episode(task, sample) for sample in range(GROUP_SIZE)] for task in range(GROUPS)])
 
 
-def keep_share(trainer: PPOTrainer) -> int:
-    """Gives each tensor to the worker that has the fewest bytes so far. Returns this one's bytes."""
-    group = trainer._worker_group
-    kept, sizes = [], [0] * group.size
-    for _, tensor in trainer.named_weights():
-        owner = sizes.index(min(sizes))
-        sizes[owner] += tensor.nbytes
-        if owner == group.rank:
-            kept.append(tensor.clone())
-    return sizes[group.rank]
-
-
-def measure(spec: TrainerSpec) -> dict[str, list[int]]:
+def measure(spec: TrainerSpec, engines: Fleet, transport: WeightTransportName) -> dict[str, list[int]]:
     """Each worker's peak in each phase."""
     import ray
 
@@ -70,13 +63,16 @@ def measure(spec: TrainerSpec) -> dict[str, list[int]]:
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(ray_trainer, "_Worker", _Worker),
         RayTrainer(spec) as trainer,
+        BlockingClient(engines) as client,
+        closing(WeightSync(client, trainer, Path(folder), 1.0, None, transport)) as weights,
     ):
         phases = {
             "loading": lambda: trainer._on_workers(lambda _: None),
+            "proof": lambda: weights.prove(0),
             "steps": lambda: [trainer.step(random_batch()) for _ in range(2)],
-            "update": lambda: trainer._on_workers(keep_share),
-            "checkpoint": lambda: trainer.save_checkpoint(Path(folder)),
-            "resuming": lambda: trainer.load_checkpoint(Path(folder)),
+            "update": lambda: weights.publish(1),
+            "checkpoint": lambda: trainer.save_checkpoint(Path(folder, "checkpoint")),
+            "resuming": lambda: trainer.load_checkpoint(Path(folder, "checkpoint")),
         }
         peaks = {}
         for name, phase in phases.items():
@@ -91,11 +87,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--micro-batch-tokens", type=int, default=256)
+    parser.add_argument("--transport", choices=["memory", "broadcast", "files"], default="memory")
     options = parser.parse_args()
     print_machine()
     settings = {"model": options.model, "gpus": 0, "threads": 1, "micro_batch_tokens": options.micro_batch_tokens}
-    with ray_cluster(cpus=options.workers, gpus=0):
-        one, many = (measure(TrainerSpec(workers=workers, **settings)) for workers in (1, options.workers))
+    engine = EngineSpec(model=options.model, kind="embedded", gpus=0, threads=1)
+    with ray_cluster(cpus=options.workers + 1, gpus=0), launch(engine) as engines:
+        specs = (TrainerSpec(workers=workers, **settings) for workers in (1, options.workers))
+        one, many = (measure(spec, engines, options.transport) for spec in specs)
     for name in one:
         print(f"{name}, the largest worker over a single one: {max(many[name]) / max(one[name]):.3f}")
     single, largest = (max(max(peaks[name]) for name in peaks if name != "resuming") for peaks in (one, many))
