@@ -5,7 +5,7 @@ import socket
 from datetime import timedelta
 
 import psutil
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 
 JOIN_TIMEOUT = timedelta(minutes=5)
 
