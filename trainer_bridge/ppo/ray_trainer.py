@@ -19,6 +19,7 @@ from rollout.model import local_folder, model_files, read_model_config
 from rollout.transformers_models import require_trust
 from trainer_bridge.algorithms.objective import Advantage, PolicyLoss
 from trainer_bridge.batch import Batch
+from trainer_bridge.ppo.cluster.allocator import return_freed_memory
 from trainer_bridge.ppo.cluster.meeting import Meeting, Place, Seat
 from trainer_bridge.ppo.cluster.placement import reserve
 from trainer_bridge.ppo.cluster.shipping import NodeFiles, Shipper
@@ -72,6 +73,7 @@ class _Worker(NodeFiles):
             if on_gpu := torch.cuda.is_available():
                 torch.cuda.set_device(local_rank)
             if seat:
+                return_freed_memory()
                 seat.join("nccl" if on_gpu else "gloo")
             self._trainer = PPOTrainer(spec, **functions)
             if seat:

@@ -35,7 +35,9 @@ class WorkerGroup:
         precision = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32)
         for layer in layers:
             fully_shard(layer, mesh=self._mesh, mp_policy=precision)
-        fully_shard(root, mesh=self._mesh, reshard_after_forward=True)
+        # The backward pass starts with the head. Gathering it again would add its buffers to the peak of activations.
+        fully_shard(root, mesh=self._mesh, reshard_after_forward=False)
+        root.register_forward_hook(_reshard_unless_training, always_call=True)
 
     def backward(self, loss: Tensor) -> None:
         """Accumulates the gradient of the sum of the workers' losses. FSDP alone would take their mean."""
@@ -62,6 +64,11 @@ class WorkerGroup:
     def whole(self, tensor: Tensor, matrix_dtype: torch.dtype | None = None) -> Tensor:
         """Gathers a tensor on every worker's device. A matrix is cast first, so that less travels."""
         return full_tensor(cast_matrix(tensor.detach(), matrix_dtype).to(self.device))
+
+
+def _reshard_unless_training(root: Any, _: object, output: object) -> None:
+    if output is None or not torch.is_grad_enabled():
+        root.reshard()
 
 
 def cast_matrix(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -2,20 +2,25 @@
 
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from engine_launcher import ray_cluster
+from engine_launcher.conformance.models import Reference
 from rollout import InputError
 from tests.support.families import FAMILIES, build_family
-from tests.support.gradients import adam_means, rewrite_as_format_1, unclipped, uneven_batch
+from tests.support.gradients import adam_means, optimizer_state, rewrite_as_format_1, unclipped, uneven_batch
 from trainer_bridge import PPOTrainer, RayTrainer
+from trainer_bridge.ppo.policy import Sample
 from trainer_bridge.ppo.storage.sharded_model import ShardedModel
 
 pytestmark = pytest.mark.faults
 PROBE = list(range(40, 70))
+FORMAT_1 = Path(__file__).parents[3] / "compatibility/format-1"
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +107,48 @@ def test_a_checkpoint_of_either_format_resumes_on_another_number_of_workers(thre
             rewrite_as_format_1(folder)
         target.load_checkpoint(folder)
         assert_close(adam_means(target), adam_means(source), atol=0, rtol=0)
+
+
+def resume(_, model, checkpoint, copy):
+    trainer = PPOTrainer(unclipped(model, workers=3))
+    trainer.load_checkpoint(checkpoint)
+    trainer.save_checkpoint(copy)
+
+
+def test_the_first_releases_checkpoint_resumes_on_three_workers_bit_for_bit(three, tmp_path):
+    old = FORMAT_1 / "run/checkpoints/step-000002"
+    three._on_workers(resume, str(FORMAT_1 / "model"), old, tmp_path)
+    assert_close(optimizer_state(tmp_path), load_file(old / "trainer/optimizer.safetensors"), atol=0, rtol=0)
+    for name in ("model.safetensors", "value_head/weights.safetensors"):
+        assert_close(load_file(tmp_path / name), load_file(old / name), atol=0, rtol=0)
+
+
+def test_every_weight_is_sharded_again_after_a_step_and_after_scoring(three):
+    for call in (lambda: three.step(uneven_batch(groups=1)), lambda: three.logprobs(PROBE)):
+        call()
+        assert all(three._on_workers(lambda own: all(hasattr(each, "to_local") for each in own.policy.parameters())))
+
+
+def test_weights_load_after_a_pass_that_never_went_backward(three, other_model):
+    def abandon_a_pass(trainer):
+        trainer.policy({0: Sample.all_sampled(np.array(PROBE))})
+
+    three._on_workers(abandon_a_pass)
+    three.load_weights(other_model)
+    assert three.logprobs(PROBE) == pytest.approx(Reference(other_model)(PROBE), abs=1e-4)
+
+
+def kept_after_freeing(_):
+    """Frees large tensors that lie between small ones, after a larger one has raised glibc's own threshold."""
+    torch.ones(2**22)
+    before = psutil.Process().memory_info().rss
+    large, small = zip(*[(torch.ones(2**20), torch.ones(2**14)) for _ in range(32)], strict=True)
+    del large
+    return psutil.Process().memory_info().rss - before - sum(own.nbytes for own in small)
+
+
+def test_a_worker_gives_freed_layers_back_to_the_system(three):
+    assert max(three._on_workers(kept_after_freeing)) < 2**24
 
 
 def test_the_workers_outlive_a_failure_to_write(three, tmp_path):
