@@ -85,20 +85,20 @@ def measure(spec: TrainerSpec, engines: Fleet, transport: WeightTransportName) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 4], help="the first count is the baseline")
     parser.add_argument("--micro-batch-tokens", type=int, default=256)
     parser.add_argument("--transport", choices=["memory", "broadcast", "files"], default="memory")
     options = parser.parse_args()
     print_machine()
     settings = {"model": options.model, "gpus": 0, "threads": 1, "micro_batch_tokens": options.micro_batch_tokens}
     engine = EngineSpec(model=options.model, kind="embedded", gpus=0, threads=1)
-    with ray_cluster(cpus=options.workers + 1, gpus=0), launch(engine) as engines:
-        specs = (TrainerSpec(workers=workers, **settings) for workers in (1, options.workers))
-        one, many = (measure(spec, engines, options.transport) for spec in specs)
-    for name in one:
-        print(f"{name}, the largest worker over a single one: {max(many[name]) / max(one[name]):.3f}")
-    single, largest = (max(max(peaks[name]) for name in peaks if name != "resuming") for peaks in (one, many))
-    print(f"from loading to the checkpoint: {largest / single:.3f}; target at most {TARGET} with 4 workers")
+    with ray_cluster(cpus=max(options.workers) + 1, gpus=0), launch(engine) as engines:
+        specs = [TrainerSpec(workers=workers, **settings) for workers in options.workers]
+        runs = [measure(spec, engines, options.transport) for spec in specs]
+    largest = [max(max(peaks[name]) for name in peaks if name != "resuming") for peaks in runs]
+    for workers, peak in zip(options.workers, largest, strict=True):
+        print(f"{workers} x loading to checkpoint: {peak / 2**20:,.0f} MiB, {peak / largest[0]:.3f} of the first")
+    print(f"target: 4 workers at most {TARGET} of one")
 
 
 if __name__ == "__main__":
