@@ -5,7 +5,7 @@ import socket
 from datetime import timedelta
 
 import psutil
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 JOIN_TIMEOUT = timedelta(minutes=5)
 
