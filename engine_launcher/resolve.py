@@ -54,8 +54,6 @@ def check_environment(spec: EngineSpec) -> None:
         )
         if kind.minimum_version:
             _require_version(python, kind.package, kind.minimum_version)
-        require(kind.loads_adapters or not spec.lora_rank, f"LoRA is not supported on {spec.kind}: use vLLM")
-        require(kind.can_sleep or not spec.sleeps, f"colocation (take_turns) is not supported on {spec.kind}: use vLLM")
 
 
 def default_gpu_share(gpus: float, users: int) -> float:

@@ -39,7 +39,7 @@ class EngineSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         python: The interpreter of the environment that the engine is installed in.
         args: Further flags for the engine.
         untie_embeddings: Gives tied embeddings a separate output head where a reload needs it: in vLLM on a CPU.
-        plugin: Adds the compact protocol to engines that lack it, where there is a plugin for that.
+        plugin: Loads our plugin into vLLM or SGLang.
         lora_rank: Makes room for an adapter of up to this rank.
         sleeps: Enables sleep mode, which frees the GPU for a colocated trainer in `Client.asleep`.
         seed: Replica i starts from `seed + i`, for requests without a seed.

@@ -68,8 +68,6 @@ class Kind(NamedTuple):
     # The oldest release of that package that works.
     minimum_version: str | None = None
     tensor_parallel: bool = True
-    loads_adapters: bool = True
-    can_sleep: bool = True
     # Whether, on a CPU, reloading tied weights leaves the engine with its old output head.
     needs_untied_weights_on_cpu: bool = False
     # The model types that it runs with no separate head, and so cannot load untied.

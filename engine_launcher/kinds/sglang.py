@@ -1,6 +1,7 @@
-"""The command line and environment that start SGLang."""
+"""The command line and environment that start SGLang, with our plugin."""
 
 import logging
+import os
 import secrets
 import subprocess
 import sys
@@ -16,6 +17,8 @@ RUN_WITH_KEY = (
     "import os, runpy, sys; sys.argv += os.environ.pop('ROLLOUT_KEY_FLAGS').splitlines();"
     "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
 )
+PLUGIN_FOLDER = Path(__file__).parents[1] / "sglang_plugin"
+PLUGIN_NAMES = ("rollout_adapters", "rollout_cpu")
 CPU_CACHE_TOKENS = 16384
 PRINT_FREE_SHARE = "import torch; free, total = torch.cuda.mem_get_info(); print(free / total)"
 
@@ -38,20 +41,47 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         "SGLANG_TIMEOUT_KEEP_ALIVE": str(KEEPALIVE_SECONDS),
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous.as_uri(),
     }
+    if spec.plugin:
+        environment |= _plugin_environment(replica)
     if spec.trust_remote_code:
         arguments.append("--trust-remote-code")
     if spec.max_model_len:
         arguments += ["--context-length", str(spec.max_model_len)]
+    if spec.lora_rank:
+        arguments += ["--enable-lora", "--max-lora-rank", str(spec.lora_rank), "--lora-target-modules", "all"]
+        # One slot is the base model's. Without strict loading, tensors that fit no layer are skipped.
+        arguments += ["--max-device-loras", "2", "--lora-strict-loading"]
     if spec.gpus:
         arguments += ["--mem-fraction-static", f"{_share_of_free_memory(replica):.3g}"]
         arguments += ["--tp-size", str(max(1, int(spec.gpus)))]
+        if spec.sleeps:
+            arguments += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
     else:
-        arguments += ["--device", "cpu", "--attention-backend", "torch_native", "--model-impl", "transformers"]
+        arguments += ["--device", "cpu", "--attention-backend", "torch_native"]
         arguments += ["--sleep-on-idle", "--max-total-tokens", str(max(CPU_CACHE_TOKENS, spec.max_model_len or 0))]
+        if spec.lora_rank:
+            # Adapters fit only its own models, whose layers are fused.
+            arguments += ["--model-impl", "sglang", "--lora-backend", "torch_native"]
+            environment["ROLLOUT_SGLANG_CPU_ADAPTERS"] = "1"
+        else:
+            arguments += ["--model-impl", "transformers"]
     return Command(arguments, environment)
 
 
-def _check_parallelism(spec: EngineSpec) -> None:
+def _plugin_environment(replica: ReplicaConfig) -> dict[str, str]:
+    paths = [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)]
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    # Without that allowlist, it loads every plugin.
+    if allowed := replica.environment.get("SGLANG_PLUGINS"):
+        environment["SGLANG_PLUGINS"] = ",".join([allowed, *PLUGIN_NAMES])
+    return environment
+
+
+def _check(spec: EngineSpec) -> None:
+    require(
+        spec.gpus or spec.plugin or not spec.lora_rank,
+        "on a CPU, SGLang runs adapters only with the plugin: set plugin=true",
+    )
     # With that older flag, the ranks divide the GPUs of the tensor-parallel group.
     ranks = None if "--enable-dp-attention" in spec.args else count_in(spec, "--dp-size", "--data-parallel-size")
     stages = count_in(spec, "--pp-size", "--pipeline-parallel-size")
@@ -83,4 +113,4 @@ def _share_of_free_memory(replica: ReplicaConfig) -> float:
     return replica.gpu_memory_share / free
 
 
-KIND = Kind("sglang", command, loads_adapters=False, can_sleep=False, needs_admin_key=True, check=_check_parallelism)
+KIND = Kind("sglang", command, needs_admin_key=True, check=_check)

@@ -155,11 +155,11 @@ class Dialect(ABC):
 
     async def load_adapter(self, path: str, version: int) -> None:
         """While paused: loads a LoRA adapter in peft's format, in place of any earlier one, like `load_weights`."""
-        raise RefusedError(f"{type(self).__name__} cannot load adapters: merge this one, or use vLLM")
+        raise RefusedError(f"{type(self).__name__} cannot load adapters: merge this one, or use vLLM or SGLang")
 
     async def sleep(self) -> None:
         """Stops generation and frees the GPU, but keeps the weights."""
-        raise RefusedError(f"{type(self).__name__} cannot sleep: give the trainer its own GPUs, or use vLLM")
+        raise RefusedError(f"{type(self).__name__} cannot sleep: give the trainer its own GPUs, or use vLLM or SGLang")
 
     async def wake(self) -> None:
         """Takes the GPU back, if it is asleep."""

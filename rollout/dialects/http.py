@@ -181,9 +181,9 @@ class Link:
         status, body = await self._control("POST", route, payload, self._admin_headers if admin else self._headers)
         return _decode(route, status, body or b"null", object)
 
-    async def command(self, route: str, payload: object) -> None:
+    async def command(self, route: str, payload: object, *, admin: bool = False) -> None:
         """Makes one control call to a route that answers in plain text."""
-        status, body = await self._control("POST", route, payload, self._headers)
+        status, body = await self._control("POST", route, payload, self._admin_headers if admin else self._headers)
         if status != 200:
             raise status_error(route, status, body)
 
@@ -293,7 +293,7 @@ def _server_message(body: bytes) -> str:
         message = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         message = body.decode(errors="replace")
-    for key in ("error", "message", "detail"):
+    for key in ("error", "message", "detail", "error_message"):
         if isinstance(message, dict):
             message = message.get(key, message)
     return " ".join(str(message).split())[:500]

@@ -7,6 +7,9 @@ import msgspec
 from rollout.dialects.http import Link
 from rollout.errors import RefusedError
 
+# The name under which an engine serves the client's LoRA adapter.
+ADAPTER_NAME = "rollout-adapter"
+
 
 class ModelCard(msgspec.Struct):
     id: str
@@ -28,6 +31,10 @@ async def read_model_cards(link: Link) -> list[ModelCard]:
     """Reads `/v1/models`: the model's card, and then those of its adapters."""
     models = await link.get("/v1/models", _ModelList)
     return models.data if models else []
+
+
+def lists_adapter(cards: list[ModelCard]) -> bool:
+    return any(card.id == ADAPTER_NAME for card in cards)
 
 
 async def tokenize(link: Link, text: str) -> list[int] | None:

@@ -9,6 +9,7 @@ import msgspec
 from rollout.dialects import openai
 from rollout.dialects.base import Dialect, Preferences, Request, encode_body
 from rollout.dialects.http import Link
+from rollout.dialects.openai import ADAPTER_NAME
 from rollout.dialects.reply import (
     Int32,
     LabelSpan,
@@ -20,12 +21,14 @@ from rollout.dialects.reply import (
     require_tiling,
 )
 from rollout.dialects.scores import build_scores
-from rollout.errors import EngineError, RefusedError, ReplyError, warn_once
+from rollout.errors import EngineError, NotServedError, RefusedError, ReplyError, WrongVersionError, warn_once
 from rollout.records import Scores, TokenIds
 from rollout.threads import off_loop
 
 # What its longest prompt leaves of the tokens that one request may hold.
 PROMPT_MARGIN = 6
+# It waits for up to that many seconds until aborted requests have left the scheduler.
+FLUSH_ROUTE = "/flush_cache?timeout=10"
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,9 @@ class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: int | None = None
     page_size: int | None = None
     speculative_algorithm: str | None = None
+    enable_lora: bool | None = None
+    enable_memory_saver: bool | None = None
+    enable_weights_cpu_backup: bool | None = None
 
 
 class _Entry(msgspec.Struct, array_like=True, gc=False):
@@ -77,6 +83,7 @@ class _ScoredEntry(msgspec.Struct, array_like=True, gc=False):
 class _ScoredMeta(msgspec.Struct):
     input_token_logprobs: list[_ScoredEntry]
     input_top_logprobs: list[list[_ScoredEntry] | None] = []
+    weight_version: str | None = None
 
 
 class _ScoredBody(msgspec.Struct):
@@ -93,15 +100,20 @@ class SglangDialect(Dialect):
     _takes_arrays = True
 
     def __init__(
-        self, link: Link, preferences: Preferences, info: _ModelInfo, server: _ServerInfo, context_length: int | None
+        self, link: Link, preferences: Preferences, info: _ModelInfo, server: _ServerInfo, cards: list[openai.ModelCard]
     ) -> None:
         self._link = link
+        self._server = server
+        self._has_adapter = openai.lists_adapter(cards)
+        # The version that `_has_adapter` is about.
+        self._known_label = info.weight_version
         self._flush_cache = not preferences.keep_prefix_cache
         # On a CPU, a seed can kill the server: it needs kernels that may not be installed.
         self._takes_seeds = server.device != "cpu"
         self._seed_warning = _seed_warning(server)
         self.longest_prompt = server.max_req_input_len
         self.model = info.tokenizer_path or info.model_path
+        context_length = cards[0].max_model_len if cards else None
         # A small cache, or the tokens that speculative decoding reserves, make it shorter than the model's.
         request_limit = server.max_req_input_len and server.max_req_input_len + PROMPT_MARGIN
         # It accepts a request that needs its cache's last pages, and then never schedules it.
@@ -115,7 +127,7 @@ class SglangDialect(Dialect):
         if info is None:
             return None
         cards, server = await openai.read_model_cards(link), await link.get("/server_info", _ServerInfo)
-        return cls(link, preferences, info, server or _ServerInfo(), cards[0].max_model_len if cards else None)
+        return cls(link, preferences, info, server or _ServerInfo(), cards)
 
     def encode(self, request: Request) -> bytes:
         sampling = request.sampling
@@ -141,7 +153,7 @@ class SglangDialect(Dialect):
             "skip_special_tokens": True,
             "no_stop_trim": False,
         }
-        return encode_body(_request_body(request.id, request.token_ids, parameters, start=-1, top_k=0))
+        return encode_body(self._body(request.id, request.token_ids, parameters, start=-1, top_k=0))
 
     def parse(self, body: bytes, width: int) -> Reply:
         reply = decode_body(body, _DECODER)
@@ -152,6 +164,7 @@ class SglangDialect(Dialect):
         # It puts an end token in the place of the broken one.
         if finish.matched == "NaN happened":
             raise EngineError("the model's logits are not finite: its weights may have diverged")
+        self._require_known_adapter(meta.weight_version)
         entries, field = meta.output_token_logprobs, "output_token_logprobs"
         ids = read_ids(reply.output_ids, len(reply.output_ids), width, "output_ids")
         named = read_ids(map(attrgetter("token_id"), entries), len(entries), width, field)
@@ -173,23 +186,100 @@ class SglangDialect(Dialect):
 
     async def score(self, request_id: str, token_ids: list[int], top_k: int, width: int) -> Scores:
         parameters = {"max_new_tokens": 0, "temperature": 1.0}
-        reply = await self._link.infer(self.route, _request_body(request_id, token_ids, parameters, 0, top_k))
-        return await off_loop(_parse_scores, reply, token_ids, top_k, width)
+        reply = await self._link.infer(self.route, self._body(request_id, token_ids, parameters, 0, top_k))
+        label, scores = await off_loop(_parse_scores, reply, token_ids, top_k, width)
+        self._require_known_adapter(label)
+        return scores
 
     async def pause(self) -> None:
-        try:
-            await self._link.post("/pause_generation", {"mode": "abort"}, admin=True)
-        except RefusedError as error:
-            raise RefusedError(f"{error}. To update weights, give SGLang and the client an admin key") from None
-
-    async def load_weights(self, path: str, version: int) -> None:
-        body = {"model_path": path, "weight_version": str(version), "flush_cache": self._flush_cache}
-        reply = await self._link.post("/update_weights_from_disk", body, admin=True)
-        if not (isinstance(reply, dict) and reply.get("success")):
-            raise EngineError(f"/update_weights_from_disk answered {reply}")
+        await self._control("/pause_generation", {"mode": "abort"})
 
     async def resume(self) -> None:
-        await self._link.post("/continue_generation", {}, admin=True)
+        await self._control("/continue_generation", {})
+
+    async def load_weights(self, path: str, version: int) -> None:
+        reply = await self._control("/update_weights_from_disk", {"model_path": path, "flush_cache": False})
+        if not (isinstance(reply, dict) and reply.get("success")):
+            raise EngineError(f"/update_weights_from_disk answered {reply}")
+        await self.finish_update(version)
+
+    async def load_adapter(self, path: str, version: int) -> None:
+        if not self._server.enable_lora:
+            raise RefusedError(
+                "this SGLang takes no adapters: set engine.lora_rank, or start it with "
+                "--enable-lora --max-lora-rank RANK --lora-target-modules all"
+            )
+        await self._unload_adapter()
+        # With data-parallel attention, it takes only pinned adapters.
+        await self._control("/load_lora_adapter", {"lora_name": ADAPTER_NAME, "lora_path": path, "pinned": True})
+        self._has_adapter = True
+        await self._finish_update(version)
+
+    async def finish_update(self, version: int) -> None:
+        await self._unload_adapter()
+        await self._finish_update(version)
+
+    async def sleep(self) -> None:
+        # Without these flags it acknowledges a sleep, and keeps its memory or loses its weights.
+        if self._server.device == "cpu":
+            warn_once(log, "SGLang frees no memory when it sleeps on a CPU")
+        elif not (self._server.enable_memory_saver and self._server.enable_weights_cpu_backup):
+            raise RefusedError(
+                "this SGLang cannot free its GPU and keep its weights: set EngineSpec(sleeps=True), or start it with "
+                "--enable-memory-saver --enable-weights-cpu-backup"
+            )
+        await self.pause()
+        # It releases nothing until it is idle, and only a flush waits for that.
+        await self._flush()
+        await self._control("/release_memory_occupation", {})
+
+    async def wake(self) -> None:
+        # It does not tell whether it is asleep, and takes back only what it has released.
+        await self._control("/resume_memory_occupation", {})
+
+    async def _unload_adapter(self) -> None:
+        # Asked again, because an earlier update may have been cut off half-way.
+        if self._server.enable_lora and openai.lists_adapter(await openai.read_model_cards(self._link)):
+            await self._control("/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
+        self._has_adapter = False
+
+    async def _finish_update(self, version: int) -> None:
+        if self._flush_cache:
+            await self._flush()
+        await self._control("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
+        self._known_label = str(version)
+
+    async def _flush(self) -> None:
+        try:
+            await self._link.command(FLUSH_ROUTE, None, admin=True)
+        except RefusedError as error:
+            raise EngineError(f"{error} Stop other clients of this engine") from None
+
+    async def _control(self, route: str, payload: object) -> Any:
+        try:
+            return await self._link.post(route, payload, admin=True)
+        except NotServedError as error:
+            raise RefusedError(f"{error}. To update weights, give SGLang and the client an admin key") from None
+
+    def _body(
+        self, request_id: str, token_ids: list[int] | TokenIds, parameters: dict[str, Any], start: int, top_k: int
+    ) -> dict[str, Any]:
+        body = {
+            "rid": request_id,
+            "input_ids": token_ids,
+            "sampling_params": parameters,
+            "return_logprob": True,
+            "logprob_start_len": start,
+            "top_logprobs_num": top_k,
+        }
+        return body | {"lora_path": ADAPTER_NAME} if self._has_adapter else body
+
+    def _require_known_adapter(self, label: str | None) -> None:
+        """A request that names no adapter gets the base model, under the adapter's version. This error reconnects."""
+        if self._server.enable_lora and not self._has_adapter and label not in (None, self._known_label):
+            raise WrongVersionError(
+                f"it has version {label} now, which may be an adapter that the request did not name"
+            )
 
 
 def _seed_warning(server: _ServerInfo) -> str:
@@ -200,20 +290,7 @@ def _seed_warning(server: _ServerInfo) -> str:
     return "Seeds put SGLang on its slower sampler. If samples need not repeat, set send_seeds=False"
 
 
-def _request_body(
-    request_id: str, token_ids: list[int] | TokenIds, parameters: dict[str, Any], start: int, top_k: int
-) -> dict[str, Any]:
-    return {
-        "rid": request_id,
-        "input_ids": token_ids,
-        "sampling_params": parameters,
-        "return_logprob": True,
-        "logprob_start_len": start,
-        "top_logprobs_num": top_k,
-    }
-
-
-def _parse_scores(body: bytes, token_ids: list[int], top_k: int, vocab_size: int) -> Scores:
+def _parse_scores(body: bytes, token_ids: list[int], top_k: int, vocab_size: int) -> tuple[str | None, Scores]:
     meta = decode_body(body, _SCORE_DECODER).meta_info
     # It scores the vocabulary's last id like any other, but reports it as 0.
     as_reported = [token_id % (vocab_size - 1) for token_id in token_ids]
@@ -225,4 +302,4 @@ def _parse_scores(body: bytes, token_ids: list[int], top_k: int, vocab_size: int
         for entries in meta.input_top_logprobs[1:]
     ]
     logprobs = [entry.logprob for entry in meta.input_token_logprobs[1:]]
-    return build_scores(logprobs, alternatives, top_k)
+    return meta.weight_version, build_scores(logprobs, alternatives, top_k)

@@ -13,6 +13,7 @@ from rollout.dialects import openai
 from rollout.dialects.base import Dialect, Preferences, Request, encode_body
 from rollout.dialects.compact import parse_reply
 from rollout.dialects.http import Link
+from rollout.dialects.openai import ADAPTER_NAME
 from rollout.dialects.reply import Reply
 from rollout.dialects.scores import parse_packed_scores, parse_prompt_logprobs
 from rollout.errors import EngineError, NotServedError, RefusedError, ReplyError, printable, warn_once
@@ -22,7 +23,6 @@ from rollout.threads import off_loop
 
 GENERATE_ROUTE = "/inference/v1/generate"
 COMPACT_ROUTE = "/inference/v1/rollout"
-ADAPTER_NAME = "rollout-adapter"
 CACHE_RESET_DELAYS = (0.05, 0.2, 1.0, 3.0, 0.0)
 PROGRESS_POLL = 0.25
 TOKEN_COUNTERS = re.compile(r"^\w+:\w*(?:generation|prompt)_tokens_total\b.*$", re.MULTILINE)
@@ -88,7 +88,7 @@ class VllmDialect(Dialect):
 
     def __init__(self, link: Link, preferences: Preferences, cards: list[openai.ModelCard], label: str | None) -> None:
         card = cards[0]
-        self._has_adapter = any(other.id == ADAPTER_NAME for other in cards)
+        self._has_adapter = openai.lists_adapter(cards)
         self._has_receiver = False
         self._link = link
         self._preferences = preferences
@@ -171,7 +171,7 @@ class VllmDialect(Dialect):
 
     async def _unload_adapter(self) -> None:
         # Asked again, because an earlier update may have been cut off half-way.
-        if any(card.id == ADAPTER_NAME for card in await openai.read_model_cards(self._link)):
+        if openai.lists_adapter(await openai.read_model_cards(self._link)):
             await self._link.command("/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
         self._has_adapter = False
 

@@ -174,8 +174,6 @@ class Config(Section, frozen=True, kw_only=True):
         """Refuses what no machine could launch."""
         engine, workers = self.engine, self.trainer.workers
         if kind := KINDS.get(engine.kind):
-            require(kind.loads_adapters or not engine.lora_rank, f"LoRA is not supported on {engine.kind}: use vLLM")
-            require(kind.can_sleep or not engine.sleeps, f"take_turns is not supported on {engine.kind}: use vLLM")
             require(
                 kind.tensor_parallel or (engine.gpus or 0) <= 1,
                 f"the {engine.kind} engine runs on one GPU: use more replicas",

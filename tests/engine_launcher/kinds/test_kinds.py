@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -87,6 +88,19 @@ def test_sglang_gets_its_share_of_the_whole_gpu_whatever_is_free(tmp_path, caplo
 def test_collectives_keep_to_loopback_unless_the_user_names_an_interface(kind):
     environment = command_of(kind, {"NCCL_SOCKET_IFNAME": "ib0"}).environment
     assert environment["NCCL_SOCKET_IFNAME"] == "ib0" and environment["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_sglang_keeps_its_weights_in_host_memory_only_if_it_sleeps(sleeps):
+    arguments = command_of("sglang", sleeps=sleeps).arguments
+    assert [flag in arguments for flag in ("--enable-memory-saver", "--enable-weights-cpu-backup")] == [sleeps] * 2
+
+
+def test_our_plugin_is_added_to_those_that_sglang_may_load():
+    assert "SGLANG_PLUGINS" not in command_of("sglang").environment
+    environment = command_of("sglang", {"SGLANG_PLUGINS": "mine"}).environment
+    (ours,) = importlib.metadata.distributions(name="rollout-sglang-plugin", path=environment["PYTHONPATH"].split(":"))
+    assert set(environment["SGLANG_PLUGINS"].split(",")) == {"mine", *ours.entry_points.names}
 
 
 def test_sglang_gets_its_keys_outside_the_command_line():
@@ -185,6 +199,7 @@ def test_tensor_parallelism_gets_the_gpus_that_other_parallelism_leaves(gpus, ar
         ("vllm", {"gpus": 1, "args": ("-asc", "2"), "lora_rank": 8}, "several API servers"),
         ("vllm", {"gpus": 1, "args": ("--data-parallel-rank", "0")}, "set replicas"),
         ("sglang", {"gpus": 2, "args": ("--dp-size", "2")}, "set replicas"),
+        ("sglang", {"gpus": 0, "lora_rank": 4, "plugin": False}, "set plugin=true"),
     ],
 )
 def test_parallelism_that_cannot_work_is_refused(kind, settings, message):

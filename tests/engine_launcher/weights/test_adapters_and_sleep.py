@@ -16,7 +16,7 @@ from engine_launcher.embedded.runner import Runner
 from engine_launcher.weights.staging import Staging
 from rollout import BlockingClient, Client, Limits, RolloutError, Sampling, single_turn
 from rollout.client.core import core_of
-from rollout.dialects.vllm import VllmDialect
+from rollout.dialects.sglang import SglangDialect
 from rollout.errors import EngineError
 from tests.support.gradients import uneven_batch
 from tests.support.servers import engine_settings, listening_on
@@ -37,7 +37,26 @@ def gap(completion, weights):
     return np.abs(completion.logprobs - Reference(weights).of_reply(PROMPT, completion.token_ids)).mean()
 
 
-@pytest.fixture(scope="module", params=["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
+def dialect_class(client):
+    return type(core_of(client).pool.replicas[0].dialect)
+
+
+async def is_asleep(client):
+    link = core_of(client).pool.replicas[0]._link
+    if dialect_class(client) is not SglangDialect:
+        return await link.get("/is_sleeping", dict) == {"is_sleeping": True}
+    # It has no route that tells. But only without its cache does it hold a request after a pause has ended.
+    await link.post("/continue_generation", {}, admin=True)
+    request = asyncio.create_task(link.post("/generate", {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}))
+    _, unanswered = await asyncio.wait([request], timeout=2)
+    request.cancel()
+    return bool(unanswered)
+
+
+@pytest.fixture(
+    scope="module",
+    params=["embedded", *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("vllm", "sglang"))],
+)
 def engines(request, tiny_model, tmp_path_factory):
     spec = EngineSpec(model=tiny_model, gpus=0, threads=1, lora_rank=4, sleeps=True, **engine_settings(request.param))
     with launch(spec, log_dir=tmp_path_factory.mktemp("logs")) as engines:
@@ -67,7 +86,7 @@ async def test_an_adapter_that_is_acknowledged_and_not_used_is_caught(
     engines, client, tiny_model, tmp_path, monkeypatch
 ):
     adapter = write_adapter(tiny_model, tmp_path)
-    monkeypatch.setattr(VllmDialect, "load_adapter", lambda self, _, version: self._finish_update(version))
+    monkeypatch.setattr(dialect_class(client), "load_adapter", lambda self, _, version: self._finish_update(version))
     async with Client(engines) as other:
         with pytest.raises(RolloutError, match="differ from the trainer's"):
             await other.load_weights(adapter, 1, check=Reference(adapter))
@@ -80,7 +99,7 @@ async def test_generations_outlast_a_sleep(client, tiny_model, tmp_path):
     await client.generate(PROMPT, Sampling(max_tokens=1))
     async with client.asleep():
         waiting = asyncio.create_task(client.generate(PROMPT, SAMPLING))
-        assert await core_of(client).pool.replicas[0]._link.get("/is_sleeping", dict) == {"is_sleeping": True}
+        assert await is_asleep(client)
         with pytest.raises(RolloutError, match="asleep"):
             await client.load_weights(tiny_model, 2)
         assert not waiting.done()
@@ -92,7 +111,7 @@ async def test_an_engine_that_wakes_with_its_first_weights_serves_nothing_from_t
     client, engines, tiny_model, other_model, monkeypatch
 ):
     await client.load_weights(other_model, 1, check=Reference(other_model))
-    wake = VllmDialect.wake
+    wake = dialect_class(client).wake
 
     async def wake_and_revert(self):
         await wake(self)
@@ -101,7 +120,7 @@ async def test_an_engine_that_wakes_with_its_first_weights_serves_nothing_from_t
             await self.load_weights(path_for(0), 1)
         await self.resume()
 
-    monkeypatch.setattr(VllmDialect, "wake", wake_and_revert)
+    monkeypatch.setattr(dialect_class(client), "wake", wake_and_revert)
     async with client.asleep():
         waiting = asyncio.create_task(client.generate(PROMPT, SAMPLING))
     assert gap(await waiting, other_model) < 1e-3 and client.counters.engine_faults == 1
@@ -109,7 +128,7 @@ async def test_an_engine_that_wakes_with_its_first_weights_serves_nothing_from_t
 
 @pytest.mark.parametrize("method", ["sleep", "wake"])
 async def test_an_engine_whose_answer_is_lost_is_woken_without_a_restart(client, tiny_model, monkeypatch, method):
-    original, faults = getattr(VllmDialect, method), [EngineError("lost")]
+    original, faults = getattr(dialect_class(client), method), [EngineError("lost")]
 
     async def failing_once(self):
         if method == "sleep" or not faults:
@@ -117,9 +136,9 @@ async def test_an_engine_whose_answer_is_lost_is_woken_without_a_restart(client,
         if faults:
             raise faults.pop()
 
-    monkeypatch.setattr(VllmDialect, method, failing_once)
+    monkeypatch.setattr(dialect_class(client), method, failing_once)
     async with client.asleep():
-        assert await core_of(client).pool.replicas[0]._link.get("/is_sleeping", dict) == {"is_sleeping": True}
+        assert await is_asleep(client)
     assert gap(await client.generate(PROMPT, SAMPLING), tiny_model) < 1e-3
     assert (client.counters.engine_faults, client.counters.restarts) == (1, 0)
 
@@ -130,7 +149,7 @@ async def test_an_engine_that_died_is_restarted_and_asleep_before_the_trainer_ha
     listening_on(int(engines.endpoints()[0].url.rpartition(":")[2])).kill()
     async with client.asleep():
         assert client.counters.restarts == 1
-        assert await core_of(client).pool.replicas[0]._link.get("/is_sleeping", dict) == {"is_sleeping": True}
+        assert await is_asleep(client)
 
 
 def test_a_steps_weights_are_written_once_and_to_shared_memory(engines, tiny_model, tmp_path, monkeypatch):

@@ -10,11 +10,12 @@ from aiohttp import web
 from rollout import Client, RolloutError, Sampling
 from rollout.client.core import core_of
 from rollout.dialects import EngineError, RefusedError, ReplyError, Request
-from rollout.dialects.base import encode_body
-from rollout.dialects.sglang import SglangDialect
+from rollout.dialects.base import Preferences, encode_body
+from rollout.dialects.sglang import SglangDialect, _ModelInfo, _ServerInfo
 from rollout.dialects.vllm_completions import CompletionsDialect
 
 RECORDED = Path(__file__).parent / "replies"
+SGLANG = SglangDialect(None, Preferences("packed", True, None), _ModelInfo("m"), _ServerInfo(), [])
 
 
 def recorded(name):
@@ -22,7 +23,7 @@ def recorded(name):
 
 
 def parse(dialect, document):
-    return dialect.parse(dialect, json.dumps(document).encode(), 49152)
+    return dialect.parse(SGLANG if dialect is SglangDialect else dialect, json.dumps(document).encode(), 49152)
 
 
 @pytest.mark.parametrize("name", ["abort", "abort_by_pause", "eos", "length", "stop_string", "retract_across_update"])
@@ -103,6 +104,26 @@ async def test_what_a_seed_does_to_sglang_is_said_once(fake, tiny_model, caplog,
         dialect.encode(Request("id", [5], Sampling(), 1, seed))
         assert caplog.text.count(warning) == (seed is not None)
     assert dialect.context_length == 100
+
+
+def sglang_with(fake, model, **server):
+    controls = ("/pause_generation", "/flush_cache", "/release_memory_occupation")
+    fake.routes = {"/model_info": {"model_path": model}, "/server_info": server} | dict.fromkeys(controls, ())
+    return Client(fake.url, engine="sglang")
+
+
+@pytest.mark.parametrize("flags", [(), ("enable_memory_saver",), ("enable_weights_cpu_backup",)])
+async def test_sglang_is_not_put_to_sleep_if_it_would_keep_its_gpu_or_lose_its_weights(fake, tiny_model, flags):
+    async with sglang_with(fake, tiny_model, device="cuda", **dict.fromkeys(flags, True)) as client:
+        with pytest.raises(RefusedError, match="--enable-memory-saver --enable-weights-cpu-backup"):
+            await core_of(client).pool.replicas[0].dialect.sleep()
+    assert "/release_memory_occupation" not in fake.calls
+
+
+async def test_an_sglang_without_adapters_says_how_to_start_it(fake, tiny_model):
+    async with sglang_with(fake, tiny_model) as client:
+        with pytest.raises(RefusedError, match="--enable-lora"):
+            await core_of(client).pool.replicas[0].dialect.load_adapter("adapter", 1)
 
 
 @pytest.mark.parametrize("largest", [0, 9, 10, 49151, 2**18, 2**31 - 1])

@@ -38,8 +38,6 @@ from trainer_bridge import Schedule, TrainerSpec
         ("tasks.template=Hello", "uses no field"),
         ("eval_sets.a/b=c.jsonl", "with letters, digits"),
         ("eval_sets.held_out=c.jsonl tasks.held_out=1", "rename it"),
-        ("engine.kind=sglang trainer.lora_rank=8", "LoRA is not supported"),
-        ("engine.kind=sglang take_turns=true", "take_turns is not supported"),
         ("engine.kind=embedded engine.gpus=2", "runs on one GPU"),
         ("take_turns=true engine.gpus=1 trainer.workers=2", "lower trainer.workers"),
     ],
