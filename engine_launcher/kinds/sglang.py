@@ -62,9 +62,9 @@ def command(replica: ReplicaConfig, port: int) -> Command:
         if spec.lora_rank:
             # Adapters fit only its own models, whose layers are fused.
             arguments += ["--model-impl", "sglang", "--lora-backend", "torch_native"]
-            environment["ROLLOUT_SGLANG_CPU_ADAPTERS"] = "1"
         else:
             arguments += ["--model-impl", "transformers"]
+        environment["ROLLOUT_SGLANG_CPU"] = "sleep,adapters" if spec.lora_rank else "sleep"
     return Command(arguments, environment)
 
 

@@ -14,6 +14,7 @@ IGNORED_OPTIONS = (
     *("rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "layer_replication"),
     *("trainable_token_indices", "alora_invocation_tokens", "target_parameters"),
 )
+ADVICE = "It adapts q_proj and v_proj only together, k_proj only with both, and up_proj only with gate_proj"
 
 
 def register() -> None:
@@ -22,9 +23,13 @@ def register() -> None:
 
 
 def _load_all_or_nothing(load: Callable[[Any, Any], None], manager: Any, reference: Any) -> None:
-    load(manager, reference)
     if reference.lora_name != ADAPTER_NAME:
+        load(manager, reference)
         return
+    try:
+        load(manager, reference)
+    except KeyError as error:
+        raise ValueError(f"this adapter lacks {error}, which SGLang needs: change lora_targets. {ADVICE}") from error
     adapter = manager.loras.pop(reference.lora_id)
     config = adapter.config.hf_config
     options = [option for option in IGNORED_OPTIONS if config.get(option)]
@@ -33,7 +38,7 @@ def _load_all_or_nothing(load: Callable[[Any, Any], None], manager: Any, referen
     if options:
         raise ValueError(f"SGLang would ignore this adapter's {options[0]}: merge it into the model")
     if unused := sorted(set(_unused_targets(adapter, manager))):
-        raise ValueError(f"SGLang would not adapt {', '.join(unused)} in this model: change lora_targets, or use vLLM")
+        raise ValueError(f"SGLang would not adapt {', '.join(unused)} in this model: change lora_targets. {ADVICE}")
     if config.get("use_rslora"):
         adapter.scaling = config["lora_alpha"] / math.sqrt(config["r"])
     manager.loras[reference.lora_id] = adapter

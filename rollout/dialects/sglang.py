@@ -39,6 +39,10 @@ class _ModelInfo(msgspec.Struct):
     weight_version: str | None = None
 
 
+class _SchedulerState(msgspec.Struct):
+    rollout_sleeps_on_cpu: bool = False
+
+
 class _ServerInfo(msgspec.Struct):
     device: str | None = None
     max_req_input_len: int | None = None
@@ -48,6 +52,7 @@ class _ServerInfo(msgspec.Struct):
     enable_lora: bool | None = None
     enable_memory_saver: bool | None = None
     enable_weights_cpu_backup: bool | None = None
+    internal_states: list[_SchedulerState] = []
 
 
 class _Entry(msgspec.Struct, array_like=True, gc=False):
@@ -220,10 +225,11 @@ class SglangDialect(Dialect):
         await self._finish_update(version)
 
     async def sleep(self) -> None:
-        # Without these flags it acknowledges a sleep, and keeps its memory or loses its weights.
-        if self._server.device == "cpu":
+        server = self._server
+        if server.device == "cpu":
             warn_once(log, "SGLang frees no memory when it sleeps on a CPU")
-        elif not (self._server.enable_memory_saver and self._server.enable_weights_cpu_backup):
+        elif not (server.enable_memory_saver and server.enable_weights_cpu_backup):
+            # It would acknowledge the sleep, and keep its memory or lose its weights.
             raise RefusedError(
                 "this SGLang cannot free its GPU and keep its weights: set EngineSpec(sleeps=True), or start it with "
                 "--enable-memory-saver --enable-weights-cpu-backup"
@@ -231,7 +237,9 @@ class SglangDialect(Dialect):
         await self.pause()
         # It releases nothing until it is idle, and only a flush waits for that.
         await self._flush()
-        await self._control("/release_memory_occupation", {})
+        # On a CPU, that route kills a server without our plugin.
+        if server.device != "cpu" or any(state.rollout_sleeps_on_cpu for state in server.internal_states):
+            await self._control("/release_memory_occupation", {})
 
     async def wake(self) -> None:
         # It does not tell whether it is asleep, and takes back only what it has released.

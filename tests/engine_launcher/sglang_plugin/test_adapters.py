@@ -1,10 +1,8 @@
 """What only SGLang gets wrong about adapters. What all engines share is in weights/test_adapters_and_sleep.py."""
 
-import peft
 import pytest
 
 from engine_launcher import EngineSpec, launch
-from engine_launcher.conformance.models import Reference
 from rollout import BlockingClient, Client, Limits, RolloutError, single_turn
 from rollout.client.core import core_of
 from rollout.dialects.openai import ADAPTER_NAME
@@ -35,6 +33,8 @@ async def client(engines, tiny_model):
         ({"alpha_pattern": {"q_proj": 64}}, "alpha_pattern"),
         ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"use_dora": True}, "DoRA"),
+        ({"target_modules": ["q_proj"]}, "lacks .*v_proj.*change lora_targets"),
+        ({"target_modules": ["k_proj", "up_proj", "o_proj"]}, "not adapt k_proj, up_proj in"),
     ],
 )
 async def test_an_adapter_that_it_would_apply_only_in_part_is_refused(client, tiny_model, tmp_path, settings, message):
@@ -42,11 +42,9 @@ async def test_an_adapter_that_it_would_apply_only_in_part_is_refused(client, ti
         await client.load_weights(write_adapter(tiny_model, tmp_path, **settings), 1)
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj"], ["up_proj"], ["gate_proj", "o_proj"]], ids=str)
-async def test_an_adapter_may_leave_out_parts_of_a_fused_layer(client, tiny_model, tmp_path, targets):
-    config = peft.LoraConfig(r=2, lora_alpha=8, target_modules=targets, init_lora_weights=False)
-    peft.get_peft_model(Reference(tiny_model).model, config).save_pretrained(tmp_path)
-    await client.load_weights(tmp_path, 1)
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["gate_proj", "o_proj"]], ids=str)
+async def test_an_adapter_may_leave_out_some_parts_of_a_fused_layer(client, tiny_model, tmp_path, targets):
+    await client.load_weights(write_adapter(tiny_model, tmp_path, r=2, target_modules=targets), 1)
     out = await client.generate(PROMPT, SAMPLING)
     assert gap(out, tmp_path) < 1e-3 < gap(out, tiny_model)
 

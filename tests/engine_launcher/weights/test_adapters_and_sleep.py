@@ -28,7 +28,9 @@ PROMPT = list(range(50, 200))
 
 def write_adapter(model, folder, seed=0, **settings):
     torch.manual_seed(seed)
-    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False, **settings)
+    config = peft.LoraConfig(
+        lora_alpha=8, init_lora_weights=False, **{"r": 4, "target_modules": "all-linear"} | settings
+    )
     peft.get_peft_model(Reference(model).model, config).save_pretrained(folder)
     return folder
 

@@ -120,6 +120,14 @@ async def test_sglang_is_not_put_to_sleep_if_it_would_keep_its_gpu_or_lose_its_w
     assert "/release_memory_occupation" not in fake.calls
 
 
+@pytest.mark.parametrize("has_plugin", [False, True])
+async def test_sglang_on_a_cpu_is_asked_to_release_memory_only_if_it_survives_that(fake, tiny_model, has_plugin):
+    states = [{"rollout_sleeps_on_cpu": True} if has_plugin else {}]
+    async with sglang_with(fake, tiny_model, device="cpu", internal_states=states) as client:
+        await core_of(client).pool.replicas[0].dialect.sleep()
+    assert "/pause_generation" in fake.calls and ("/release_memory_occupation" in fake.calls) == has_plugin
+
+
 async def test_an_sglang_without_adapters_says_how_to_start_it(fake, tiny_model):
     async with sglang_with(fake, tiny_model) as client:
         with pytest.raises(RefusedError, match="--enable-lora"):
