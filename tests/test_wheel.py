@@ -13,7 +13,7 @@ def test_an_installed_copy_has_its_files_and_trains_from_an_empty_folder(tiny_mo
     empty.mkdir()
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, ROOT], check=True)
     assert len(list(site.glob("*/py.typed"))) == 4 and list(site.glob("rollout-*.dist-info/licenses/LICENSE"))
-    assert list(site.glob("engine_launcher/vllm_plugin/*.dist-info/entry_points.txt"))
+    assert len(list(site.glob("engine_launcher/*_plugin/*.dist-info/entry_points.txt"))) == 2
 
     def rollout(*arguments):
         environment = os.environ | {"PYTHONPATH": str(site)}

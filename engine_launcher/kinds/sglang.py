@@ -18,7 +18,7 @@ RUN_WITH_KEY = (
     "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
 )
 PLUGIN_FOLDER = Path(__file__).parents[1] / "sglang_plugin"
-PLUGIN_NAMES = ("rollout_adapters", "rollout_cpu")
+PLUGIN_NAMES = ("rollout_adapters", "rollout_cpu", "rollout_weights")
 CPU_CACHE_TOKENS = 16384
 PRINT_FREE_SHARE = "import torch; free, total = torch.cuda.mem_get_info(); print(free / total)"
 

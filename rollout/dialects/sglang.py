@@ -29,6 +29,7 @@ from rollout.threads import off_loop
 PROMPT_MARGIN = 6
 # It waits for up to that many seconds until aborted requests have left the scheduler.
 FLUSH_ROUTE = "/flush_cache?timeout=10"
+RECEIVER_ROUTE = "/plugin_weight_update"
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class _ModelInfo(msgspec.Struct):
 
 class _SchedulerState(msgspec.Struct):
     rollout_sleeps_on_cpu: bool = False
+    rollout_receives_weights: bool = False
 
 
 class _ServerInfo(msgspec.Struct):
@@ -48,11 +50,17 @@ class _ServerInfo(msgspec.Struct):
     max_req_input_len: int | None = None
     max_total_num_tokens: int | None = None
     page_size: int | None = None
+    dp_size: int | None = None
+    pp_size: int | None = None
     speculative_algorithm: str | None = None
     enable_lora: bool | None = None
     enable_memory_saver: bool | None = None
     enable_weights_cpu_backup: bool | None = None
     internal_states: list[_SchedulerState] = []
+
+
+class _ReceiverReply(msgspec.Struct):
+    message: str
 
 
 class _Entry(msgspec.Struct, array_like=True, gc=False):
@@ -97,6 +105,7 @@ class _ScoredBody(msgspec.Struct):
 
 _DECODER = msgspec.json.Decoder(_Body)
 _SCORE_DECODER = msgspec.json.Decoder(_ScoredBody)
+_ANSWERS_DECODER = msgspec.json.Decoder(dict[int, dict[str, Any]])
 
 
 class SglangDialect(Dialect):
@@ -220,6 +229,15 @@ class SglangDialect(Dialect):
         self._has_adapter = True
         await self._finish_update(version)
 
+    async def ask_receivers(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        server = self._server
+        if not any(state.rollout_receives_weights for state in server.internal_states):
+            raise RefusedError("it has no weight receiver: launch() adds one with the plugin")
+        if (server.dp_size or 1) > 1 or (server.pp_size or 1) > 1:
+            raise RefusedError("with --dp-size or --pp-size, not all of its workers can answer: use replicas instead")
+        call = {"handler": "rollout_weights", "payload": request, "flush_cache": False}
+        return _parse_answers(await self._control(RECEIVER_ROUTE, call))
+
     async def finish_update(self, version: int) -> None:
         await self._unload_adapter()
         await self._finish_update(version)
@@ -237,13 +255,20 @@ class SglangDialect(Dialect):
         await self.pause()
         # It releases nothing until it is idle, and only a flush waits for that.
         await self._flush()
-        # On a CPU, that route kills a server without our plugin.
-        if server.device != "cpu" or any(state.rollout_sleeps_on_cpu for state in server.internal_states):
+        if self._releases_memory:
             await self._control("/release_memory_occupation", {})
 
     async def wake(self) -> None:
         # It does not tell whether it is asleep, and takes back only what it has released.
-        await self._control("/resume_memory_occupation", {})
+        if self._releases_memory:
+            await self._control("/resume_memory_occupation", {})
+
+    @property
+    def _releases_memory(self) -> bool:
+        if self._server.device == "cpu":
+            # There, a release kills a server without our plugin.
+            return any(state.rollout_sleeps_on_cpu for state in self._server.internal_states)
+        return bool(self._server.enable_memory_saver)
 
     async def _unload_adapter(self) -> None:
         # Asked again, because an earlier update may have been cut off half-way.
@@ -296,6 +321,17 @@ def _seed_warning(server: _ServerInfo) -> str:
     if server.speculative_algorithm:
         return "SGLang ignores seeds under speculative decoding, so its samples do not repeat"
     return "Seeds put SGLang on its slower sampler. If samples need not repeat, set send_seeds=False"
+
+
+def _parse_answers(reply: object) -> list[dict[str, Any]]:
+    """Each data-parallel attention group sends its workers' answers, and SGLang joins those with a bar."""
+    answers: dict[int, dict[str, Any]] = {}
+    try:
+        for part in msgspec.convert(reply, _ReceiverReply).message.split("|"):
+            answers |= _ANSWERS_DECODER.decode(part)
+    except msgspec.DecodeError as error:
+        raise ReplyError(f"{RECEIVER_ROUTE} gave an unexpected reply ({error})") from None
+    return [answers[rank] for rank in sorted(answers)]
 
 
 def _parse_scores(body: bytes, token_ids: list[int], top_k: int, vocab_size: int) -> tuple[str | None, Scores]:

@@ -11,7 +11,7 @@ from rollout import Client, RolloutError, Sampling
 from rollout.client.core import core_of
 from rollout.dialects import EngineError, RefusedError, ReplyError, Request
 from rollout.dialects.base import Preferences, encode_body
-from rollout.dialects.sglang import SglangDialect, _ModelInfo, _ServerInfo
+from rollout.dialects.sglang import SglangDialect, _ModelInfo, _parse_answers, _ServerInfo
 from rollout.dialects.vllm_completions import CompletionsDialect
 
 RECORDED = Path(__file__).parent / "replies"
@@ -126,6 +126,28 @@ async def test_sglang_on_a_cpu_is_asked_to_release_memory_only_if_it_survives_th
     async with sglang_with(fake, tiny_model, device="cpu", internal_states=states) as client:
         await core_of(client).pool.replicas[0].dialect.sleep()
     assert "/pause_generation" in fake.calls and ("/release_memory_occupation" in fake.calls) == has_plugin
+
+
+async def test_an_sglang_that_cannot_have_released_memory_is_not_asked_to_take_it_back(fake, tiny_model):
+    async with sglang_with(fake, tiny_model, device="cuda") as client:
+        await core_of(client).pool.replicas[0].dialect.wake()
+    assert "/resume_memory_occupation" not in fake.calls
+
+
+@pytest.mark.parametrize("parallelism", ["dp_size", "pp_size"])
+async def test_sglang_takes_only_files_if_some_of_its_workers_cannot_answer(fake, tiny_model, parallelism):
+    states = [{"rollout_receives_weights": True}]
+    async with sglang_with(fake, tiny_model, internal_states=states, **{parallelism: 2}) as client:
+        with pytest.raises(RefusedError, match="use replicas"):
+            await core_of(client).pool.replicas[0].dialect.ask_receivers({"action": "describe"})
+
+
+def test_the_answers_of_sglangs_attention_groups_are_joined_by_rank():
+    message = '{"1": {"error": "b"}} | {"0": {}, "1": {"error": "b"}}'
+    assert _parse_answers({"message": message}) == [{}, {"error": "b"}]
+    for reply in ({"message": "Success"}, None):
+        with pytest.raises(ReplyError, match="unexpected reply"):
+            _parse_answers(reply)
 
 
 async def test_an_sglang_without_adapters_says_how_to_start_it(fake, tiny_model):
