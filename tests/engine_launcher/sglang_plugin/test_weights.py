@@ -2,7 +2,7 @@
 
 import logging
 import re
-from contextlib import contextmanager
+from typing import ClassVar
 from urllib.parse import urlsplit
 
 import pytest
@@ -24,10 +24,10 @@ from trainer_bridge.sync.routes import ask
 pytestmark = pytest.mark.sglang
 
 
-@contextmanager
-def launched(model, logs, **settings):
-    spec = EngineSpec(model=model, gpus=0, threads=1, **settings, **engine_settings("sglang"))
-    with ray_cluster(cpus=4, gpus=0), launch(spec, log_dir=logs) as engines:
+@pytest.fixture(scope="class")
+def engines(request, tiny_model, tmp_path_factory):
+    spec = EngineSpec(model=tiny_model, gpus=0, threads=1, **request.cls.settings, **engine_settings("sglang"))
+    with ray_cluster(cpus=4, gpus=0), launch(spec, log_dir=tmp_path_factory.mktemp("logs")) as engines:
         yield engines
 
 
@@ -64,10 +64,7 @@ def request_to_load(name, tensor):
 
 
 class TestWithThePlugin:
-    @pytest.fixture(scope="class")
-    def engines(self, tiny_model, tmp_path_factory):
-        with launched(tiny_model, tmp_path_factory.mktemp("logs"), sleeps=True) as engines:
-            yield engines
+    settings: ClassVar = {"sleeps": True}
 
     @pytest.mark.parametrize(("transport", "take_turns"), [("memory", False), ("broadcast", False), ("auto", True)])
     def test_three_steps_write_no_weight_file(
@@ -90,8 +87,9 @@ class TestWithThePlugin:
             on_step=steps.append,
         )
         # The last step's checkpoint is the user's, and no engine reads it.
-        assert all(folder.is_relative_to(tmp_path / "run" / "checkpoints") for folder in exports) and len(exports) <= 1
-        assert {file.parent.name for file in tmp_path.rglob("*.safetensors")} == {"step-000003"}
+        (checkpoint,) = (tmp_path / "run" / "checkpoints").iterdir()
+        assert all(folder.is_relative_to(checkpoint.parent) for folder in exports) and len(exports) <= 1
+        assert all(file.is_relative_to(checkpoint) for file in tmp_path.rglob("*.safetensors"))
         assert [step["probe_gap"] < 1e-3 for step in steps if step["step"]] == [True] * 3
         assert gap(assert_serves(client, trainer, 3, tmp_path), tiny_model) > 0.01
         covered, held = re.search(r"Checksums cover (\d+) of an engine's (\d+)", caplog.text).groups()
@@ -146,10 +144,7 @@ class TestWithThePlugin:
 
 
 class TestWithoutThePlugin:
-    @pytest.fixture(scope="class")
-    def engines(self, tiny_model, tmp_path_factory):
-        with launched(tiny_model, tmp_path_factory.mktemp("logs"), plugin=False) as engines:
-            yield engines
+    settings: ClassVar = {"plugin": False}
 
     def test_auto_falls_back_to_files_with_a_warning(self, client, trainer, tmp_path, caplog):
         with proven(client, trainer, tmp_path, "auto") as weights:
@@ -166,10 +161,7 @@ class TestWithoutThePlugin:
 
 
 class TestWithTwoWorkers:
-    @pytest.fixture(scope="class")
-    def engines(self, tiny_model, tmp_path_factory):
-        with launched(tiny_model, tmp_path_factory.mktemp("logs"), args=("--tp-size", "2")) as engines:
-            yield engines
+    settings: ClassVar = {"args": ("--tp-size", "2")}
 
     def test_each_loads_its_shard_and_answers(self, client, trainer, tmp_path):
         with proven(client, trainer, tmp_path, "memory") as weights:
