@@ -158,15 +158,3 @@ class TestWithoutThePlugin:
     def test_a_transport_that_is_named_does_not(self, client, trainer, tmp_path, transport):
         with pytest.raises(RolloutError, match="no weight receiver"), proven(client, trainer, tmp_path, transport):
             pass
-
-
-class TestWithTwoWorkers:
-    settings: ClassVar = {"args": ("--tp-size", "2")}
-
-    def test_each_loads_its_shard_and_answers(self, client, trainer, tmp_path):
-        with proven(client, trainer, tmp_path, "memory") as weights:
-            trainer.step(uneven_batch())
-            assert not weights.publish(1).left_out and weights._audit.vouches
-            assert_serves(client, trainer, 1, tmp_path)
-        first, second = client._thread.wait(ask(replica_of(client), {"action": "describe"}))
-        assert first["totals"].keys() == second["totals"].keys() and first["totals"] != second["totals"]

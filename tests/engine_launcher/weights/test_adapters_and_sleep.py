@@ -44,15 +44,12 @@ def dialect_class(client):
 
 
 async def is_asleep(client):
-    link = core_of(client).pool.replicas[0]._link
+    replica = core_of(client).pool.replicas[0]
     if dialect_class(client) is not SglangDialect:
-        return await link.get("/is_sleeping", dict) == {"is_sleeping": True}
-    # It has no route that tells. But only without its cache does it hold a request after a pause has ended.
-    await link.post("/continue_generation", {}, admin=True)
-    request = asyncio.create_task(link.post("/generate", {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}}))
-    _, unanswered = await asyncio.wait([request], timeout=2)
-    request.cancel()
-    return bool(unanswered)
+        return await replica._link.get("/is_sleeping", dict) == {"is_sleeping": True}
+    # It has no such route, but our receiver sees whether its weights are released.
+    (answer,) = await replica.dialect.ask_receivers({"action": "describe"})
+    return "asleep" in answer.get("error", "")
 
 
 @pytest.fixture(
