@@ -164,9 +164,10 @@ def test_a_steps_weights_are_written_once_and_to_shared_memory(engines, tiny_mod
             out=tmp_path,
             schedule=Schedule(steps=1, group_size=1, groups_per_step=1),
             sampling=SAMPLING,
-            on_step=lambda _: links.extend((own / "model.safetensors").stat().st_nlink for own in exports[1:2]),
+            # The proof at the start takes three exports.
+            on_step=lambda _: links.extend((own / "model.safetensors").stat().st_nlink for own in exports[3:4]),
         )
-    assert exports[1].is_relative_to("/dev/shm") and links == [2]
+    assert exports[3].is_relative_to("/dev/shm") and links == [2]
     assert not list(engines.room_for_weights(1).glob("[!.]*"))
 
 
