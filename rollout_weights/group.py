@@ -92,9 +92,11 @@ class Group:
             options._timeout = TIMEOUT
             return dist.ProcessGroupGloo(store, self.rank, size, options)
         torch.cuda.set_device(self.device)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = TIMEOUT
         # Otherwise a timeout ends the whole process, which may be the trainer's.
         with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
-            return dist.ProcessGroupNCCL(store, self.rank, size, TIMEOUT)  # type: ignore[arg-type]
+            return dist.ProcessGroupNCCL(store, self.rank, size, options)
 
 
 @contextlib.contextmanager

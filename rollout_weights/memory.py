@@ -8,6 +8,7 @@ import mmap
 import os
 import secrets
 import weakref
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,22 @@ from torch import Tensor
 Handle = dict[str, Any]
 NAME_PREFIX = "rollout-weights-"
 
+# By GPU and size. torch frees a block that it has shared only if that was mapped exactly once, so these are reused.
+_spare_on_gpus: dict[tuple[int, int], list[tuple[Tensor, Handle]]] = defaultdict(list)
+
 
 class TransferError(Exception):
     """Weights did not arrive whole."""
 
 
 class HostFile:
-    """A file in memory."""
+    """A new file in memory, or the `existing` one, which then lasts as long as this too."""
 
-    def __init__(self) -> None:
+    def __init__(self, existing: Handle | None = None) -> None:
         if not hasattr(os, "memfd_create"):
             raise TransferError("only Linux can share memory this way")
-        name = NAME_PREFIX + secrets.token_hex(8)
-        self.descriptor = os.memfd_create(name)
+        name = existing["name"] if existing else NAME_PREFIX + secrets.token_hex(8)
+        self.descriptor = os.open(_path_of(existing), os.O_RDONLY) if existing else os.memfd_create(name)
         weakref.finalize(self, os.close, self.descriptor)
         self.handle: Handle = {"pid": os.getpid(), "descriptor": self.descriptor, "name": name}
 
@@ -45,15 +49,21 @@ class SharedBytes:
     def __init__(self, size: int, device: torch.device) -> None:
         size = max(size, 1)
         if device.type == "cuda":
-            self.data = torch.zeros(size, dtype=torch.uint8, device=device)
-            _, *fields = self.data.untyped_storage()._share_cuda_()
-            fields = [{"hex": field.hex()} if isinstance(field, bytes) else field for field in fields]
-            self.handle: Handle = {"gpu": gpu_uuid(self.data.device.index), "fields": fields}
+            spare = _spare_on_gpus[torch.cuda.current_device(), size]
+            self.data, self.handle = spare.pop() if spare else _share_on_gpu(size)
+            weakref.finalize(self, spare.append, (self.data, self.handle))
         else:
             self._file = HostFile()
             os.ftruncate(self._file.descriptor, size)
             self.data = torch.frombuffer(mmap.mmap(self._file.descriptor, size), dtype=torch.uint8)
             self.handle = self._file.handle
+
+
+def _share_on_gpu(size: int) -> tuple[Tensor, Handle]:
+    data = torch.zeros(size, dtype=torch.uint8, device="cuda")
+    _, *fields = data.untyped_storage()._share_cuda_()
+    fields = [{"hex": field.hex()} if isinstance(field, bytes) else field for field in fields]
+    return data, {"gpu": gpu_uuid(data.device.index), "fields": fields}
 
 
 def gpu_uuid(index: int) -> str:

@@ -77,6 +77,13 @@ class Sender(Member):
                     group.broadcast(data, root)
         return failures[0] if failures else None
 
+    def move_to_host(self) -> Handle:
+        old, self._share = self._share, Share(self._share.slots, torch.device("cpu"))
+        self._share.data.copy_(old.data)
+        self._share.expected = old.expected
+        self._share.seal(old.stamp)
+        return self._share.handle
+
     def _write(self, slot: Slot, new: Tensor, as_delta: bool) -> list[Piece]:
         pieces = []
         for piece in delta.whole_pieces(slot.offset, slot.size):

@@ -83,6 +83,16 @@ class Share:
         self._index.write(json.dumps({"stamp": stamp, **contents}).encode())
 
 
+class KeptShare:
+    """Keeps another process's share in host memory for readers after that has ended, and copies nothing."""
+
+    def __init__(self, handle: Handle) -> None:
+        index = json.loads(read_file(handle))
+        self._memory, self._index = HostFile(index["memory"]), HostFile()
+        self._index.write(json.dumps(index | {"memory": self._memory.handle}).encode())
+        self.handle = self._index.handle
+
+
 class Snapshot:
     """The reader's side: the tensors of the version `stamp`, from the shares with these handles."""
 

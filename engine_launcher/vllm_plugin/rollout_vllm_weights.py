@@ -15,7 +15,8 @@ class WeightReceiver:
             return {"error": f"its {type(self).__name__} does not give the model"}
         fields = json.loads(request)
         result = answer(fields, model, lambda tensors: self.reload_weights(weights_iterator=tensors))
-        if fields["action"] == "load" and "error" in result:
-            # With data parallelism, only the first rank's result is returned, but any rank's exception is.
+        # Of data-parallel ranks, only the first's result is returned, but any's exception. Elsewhere an exception
+        # would leave the other workers' replies in vLLM's queues.
+        if fields["action"] == "load" and "error" in result and self.parallel_config.data_parallel_index:
             raise RuntimeError(result["error"])
         return result

@@ -47,7 +47,7 @@ def proven(client, trainer, folder, transport, tolerance=None, temperature=1.0):
 def held_totals(client):
     """For each engine with one worker, the total of each tensor that it holds."""
     answers = ask_all(client, {replica: {"action": "describe"} for replica in core_of(client).pool.replicas})
-    return [{name: int(total, 16) for name, (_, total) in answer["totals"].items()} for (answer,) in answers]
+    return [{name: int(total, 16) for name, (_, total) in answer["totals"].items()} for (answer,) in answers.values()]
 
 
 def totals_in_bfloat16(tensors):

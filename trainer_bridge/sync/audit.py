@@ -20,6 +20,7 @@ from trainer_bridge.sync.routes import ask
 
 # As queries, keys and values are.
 MOST_JOINED = 3
+VOUCHING_SHARE = 0.9
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 log = logging.getLogger(__name__)
@@ -46,28 +47,31 @@ class _Version(NamedTuple):
 
 class Audit:
     def __init__(self) -> None:
+        # By engine, so that one that loses a tensor cannot exempt that for the others.
+        self._first: dict[int, _Version] = {}
         # By the names of an engine's tensors, since engines that are alike need one search.
-        self._first: dict[frozenset[str], _Version] = {}
         self._sources: dict[frozenset[str], dict[str, list[str]]] = {}
         self._is_learning = True
+        self._sent_count = 0
 
     @property
     def vouches(self) -> bool:
-        """Whether an engine that kept its old weights would be caught."""
-        return bool(self._sources) and all(self._sources.values())
+        """Whether checksums cover nearly all tensors, so that stale ones would be caught."""
+        covered = (len(_names_in(sources)) for sources in self._sources.values())
+        return min(covered, default=0) > VOUCHING_SHARE * self._sent_count
 
     def stop_learning(self) -> None:
         self._is_learning = False
         self._first.clear()
 
-    def check(self, sent: Mapping[str, Totals], answers: Sequence[Mapping[str, Any]]) -> None:
+    def check(self, engine: int, sent: Mapping[str, Totals], answers: Sequence[Mapping[str, Any]]) -> None:
         """Raises unless the engine that gave these `answers` holds what was `sent`, as far as that can be told."""
         version = _Version(sent, _held_in(answers))
         layout = frozenset(version.held)
         if self._is_learning and layout not in self._sources:
-            first = self._first.setdefault(layout, version)
+            first = self._first.setdefault(engine, version)
             if first.sent != sent:
-                self._sources[layout] = _find_sources(first, version)
+                self._sources[layout], self._sent_count = _find_sources(first, version), len(sent)
                 log.info("Checksums cover %d of an engine's %d tensors", len(self._sources[layout]), len(layout))
         sources = self._sources.get(layout, {})
         wrong = [
@@ -108,7 +112,7 @@ class AuditedTransport(WeightTransport):
     async def send(self, replica: Replica, version: int) -> None:
         await self._transport.send(replica, version)
         if self._totals:
-            self._audit.check(self._totals, await ask(replica, {"action": "describe"}))
+            self._audit.check(replica.index, self._totals, await ask(replica, {"action": "describe"}))
 
     async def close(self) -> None:
         await self._transport.close()
@@ -133,7 +137,24 @@ def _find_sources(noisy: _Version, real: _Version) -> dict[str, list[str]]:
         # An engine's own constants may equal weights that are still all ones, but lie elsewhere in the model.
         if name.split(".")[-3:-2] == names[0].split(".")[-3:-2]:
             raise WeightUpdateError(f"its {name} kept its old values when it was sent another {names[0]}")
+    # A run that resumes sends neither version of what an engine started with. Then only its place gives it away.
+    covered = _names_in(sources)
+    lost = {
+        _parent_of(name): name for name, own in real.sent.items() if name not in covered and own != noisy.sent[name]
+    }
+    for name in unchanged:
+        if name.endswith(".weight") and (other := lost.get(_parent_of(name))):
+            raise WeightUpdateError(f"its {name} kept its old values when it was sent another {other}")
     return sources
+
+
+def _names_in(sources: Mapping[str, list[str]]) -> set[str]:
+    return {name for names in sources.values() for name in names}
+
+
+def _parent_of(name: str) -> str:
+    """Such as a layer's attention, whose projections an engine may have joined."""
+    return name.rsplit(".", 2)[0]
 
 
 def _matches(version: _Version, other: _Version, held: Mapping[str, Held]) -> Iterator[tuple[str, list[str]]]:

@@ -54,11 +54,10 @@ class BroadcastRoute(MemoryRoute):
         self._faults: dict[str, str] = {}
         self._may_use_nccl = True
 
-    def close(self, *, failed: bool = False) -> None:
-        # Otherwise Ray ends the relays when the client drops the latest transport.
-        for node in list(self._relays) if failed else ():
-            self._drop(node, "was closed")
-        super().close(failed=failed)
+    def release(self) -> None:
+        # Ray ends actors that nobody refers to. `ray.kill` would start a new Ray if this one had ended.
+        self._relays.clear()
+        super().release()
 
     def capture(self, stamp: str) -> None:
         self.metrics = {"broadcast_bytes": 0}
@@ -69,7 +68,9 @@ class BroadcastRoute(MemoryRoute):
         gpu_ids = dict(places.values())
         self._faults.clear()
         stamps, wrong = self._stamps(gpu_ids), None
-        for _ in range(ATTEMPTS):
+        if self._is_closed:
+            self._faults |= dict.fromkeys(gpu_ids, "its relay lacks the weights, and the run that had them has ended")
+        for _ in range(0 if self._is_closed else ATTEMPTS):
             if not (behind := [node for node, stamp in stamps.items() if stamp != self.stamp]):
                 break
             if self._members == list(self._relays) or self._form_group():
@@ -80,6 +81,9 @@ class BroadcastRoute(MemoryRoute):
             replica: handles.get(node) or EngineError(f"the broadcast to node {node[:8]} failed: {self._faults[node]}")
             for replica, (node, _) in places.items()
         }
+
+    def _outlast_the_trainer(self) -> None:
+        """The relays do."""
 
     def _belongs_on_gpus(self, engines: Engines) -> bool:
         return all(seat.gpu for seat in self._seats)

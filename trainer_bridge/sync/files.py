@@ -1,6 +1,7 @@
 """The route through a Hugging Face folder, which every trainer can write and every engine can read."""
 
 import contextlib
+import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +12,16 @@ from safetensors import safe_open
 from rollout.blocking import BlockingClient
 from rollout.client.core import core_of
 from rollout.client.weights.folder import FolderTransport
-from rollout.errors import WeightUpdateError
+from rollout.errors import WeightUpdateError, warn_once
 from rollout.model import is_adapter
 from rollout.runs.atomic import writing
 from rollout.runs.folder import EXPORT_PREFIX
 from rollout_weights.checksums import Totals, totals_of
 from trainer_bridge.sync.routes import Route, describe_engines
+from trainer_bridge.sync.workers import trains_adapter
 from trainer_bridge.trainer import WeightSource
+
+log = logging.getLogger(__name__)
 
 
 class FileRoute(Route):
@@ -34,9 +38,11 @@ class FileRoute(Route):
         self._totals: dict[str, Totals] | None = None
 
     def open(self) -> None:
-        # Files need no receiver, and checksums are for engines that can give them.
-        with contextlib.suppress(WeightUpdateError):
-            self._engine_dtype = describe_engines(self._client).dtype
+        try:
+            if not trains_adapter(self._trainer):
+                self._engine_dtype = describe_engines(self._client).dtype
+        except WeightUpdateError as error:
+            warn_once(log, f"Updates are checked by their logprobs alone, without checksums: {error}")
 
     @contextlib.contextmanager
     def transport(self) -> Iterator[FolderTransport]:

@@ -4,19 +4,20 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NoReturn
 
 from rollout.blocking import BlockingClient
 from rollout.client.core import core_of
 from rollout.client.replica import Replica
 from rollout.client.weights.transport import WeightTransport
-from rollout.errors import EngineError, WeightUpdateError
+from rollout.errors import EngineError, RolloutError, WeightUpdateError
 from rollout.fleet import PlacedFleet
 from rollout.threads import in_daemon_thread
 from rollout_weights.checksums import Totals
 from rollout_weights.group import Seat
-from rollout_weights.memory import Handle
+from rollout_weights.memory import Handle, TransferError
 from rollout_weights.sender import Capture
-from rollout_weights.snapshot import Slot, split
+from rollout_weights.snapshot import KeptShare, Slot, split
 from trainer_bridge.sync import workers
 from trainer_bridge.sync.routes import Engines, Route, ask, ask_all, describe_engines
 
@@ -42,6 +43,9 @@ class MemoryRoute(Route):
         self._shares: list[list[Slot]] = []
         self._seats: list[Seat] = []
         self._captures: list[Capture] = []
+        self._is_on_gpus = False
+        self._is_closed = False
+        self._kept: list[KeptShare] = []
 
     def open(self) -> None:
         engines = describe_engines(self._client)
@@ -65,9 +69,28 @@ class MemoryRoute(Route):
         return {name: own for capture in self._captures for name, own in capture.totals.items()}
 
     def close(self, *, failed: bool = False) -> None:
-        if failed:
-            self.stamp = None
-            self._on_workers(workers.stop_sender)
+        if self._is_closed:
+            return
+        try:
+            if failed:
+                self.release()
+                self._on_workers(workers.stop_sender)
+            elif self.stamp:
+                self._outlast_the_trainer()
+        except (RolloutError, TransferError) as error:
+            log.debug("The trainer's copy of the weights is gone: %s", error)
+            self.release()
+        finally:
+            # The client keeps this route, and must not keep the trainer.
+            self._is_closed, self._on_workers = True, _no_workers
+
+    def release(self) -> None:
+        """Frees the version, which no engine can need any more."""
+        self.stamp, self._kept = None, []
+
+    def end_transport(self, stamp: str) -> None:
+        if self._is_closed and stamp == self.stamp:
+            self.release()
 
     def capture(self, stamp: str) -> None:
         self.stamp = None
@@ -76,8 +99,15 @@ class MemoryRoute(Route):
 
     def deliver(self, replicas: Sequence[Replica]) -> dict[Replica, list[Handle] | EngineError]:
         """Brings the captured version within each replica's reach, and returns where it is."""
-        handles = [capture.handle for capture in self._captures]
+        handles = [share.handle for share in self._kept] or [capture.handle for capture in self._captures]
         return dict.fromkeys(replicas, handles)
+
+    def _outlast_the_trainer(self) -> None:
+        """Engines may restart after the workers have ended. The first of those is on this machine, and so are all."""
+        handles = [capture.handle for capture in self._captures]
+        if self._is_on_gpus:
+            handles = self._on_workers(workers.move_to_host)
+        self._kept = [KeptShare(handle) for handle in handles]
 
     def _belongs_on_gpus(self, engines: Engines) -> bool:
         return all(seat.gpu in engines.common_gpus for seat in self._seats)
@@ -86,6 +116,7 @@ class MemoryRoute(Route):
         """Allocates the shares, and has every engine verify a snapshot in them."""
         for failure in filter(None, self._on_workers(workers.start_sender, self._shares, device, engines.dtype)):
             raise WeightUpdateError(f"the trainer cannot share memory: {failure}")
+        self._is_on_gpus = device == "cuda"
         self.capture(stamp := secrets.token_hex(8))
         requests = {}
         for replica, shares in self.deliver(core_of(self._client).pool.reachable).items():
@@ -121,7 +152,11 @@ class _SnapshotTransport(WeightTransport):
         await replica.dialect.finish_update(version)
 
     async def close(self) -> None:
-        """The memory is the route's."""
+        self._route.end_transport(self._stamp)
+
+
+def _no_workers(function: object, *arguments: object) -> NoReturn:
+    raise WeightUpdateError("the run has ended")
 
 
 def _stored_ties(ties: Mapping[str, str], names: set[str]) -> dict[str, str]:

@@ -12,10 +12,11 @@ from rollout.blocking import BlockingClient
 from rollout.client.core import core_of
 from rollout.client.replica import Replica, answer_within
 from rollout.client.weights.transport import WeightTransport
-from rollout.errors import RolloutError, WeightUpdateError
+from rollout.errors import RolloutError, UnreachableError, WeightUpdateError
 from rollout_weights.checksums import Totals
 
 ENGINE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DESCRIBE_ATTEMPTS = 2
 
 
 class Route(ABC):
@@ -59,35 +60,46 @@ async def ask(replica: Replica, request: dict[str, Any]) -> list[dict[str, Any]]
     return answers
 
 
-def ask_all(client: BlockingClient, requests: Mapping[Replica, dict[str, Any]]) -> list[list[dict[str, Any]]]:
+def ask_all(client: BlockingClient, requests: Mapping[Replica, dict[str, Any]]) -> dict[Replica, list[dict[str, Any]]]:
+    """The answers of the engines that can be reached. The others are removed, and say nothing about a route."""
+    core = core_of(client)
+
     async def ask_awake(replica: Replica) -> list[dict[str, Any]]:
-        async with answer_within(core_of(client).options.limits.stall_timeout):
+        async with answer_within(core.options.limits.stall_timeout):
             # A client that was stopped may have left it asleep.
             await replica.dialect.wake()
             return await ask(replica, requests[replica])
 
-    async def ask_each() -> list[list[dict[str, Any]]]:
+    async def ask_each() -> dict[Replica, list[dict[str, Any]]]:
         outcomes = await asyncio.gather(*map(ask_awake, requests), return_exceptions=True)
-        answers = []
+        answers = {}
         for replica, outcome in zip(requests, outcomes, strict=True):
-            if isinstance(outcome, RolloutError):
+            if isinstance(outcome, UnreachableError):
+                core.pool.remove(replica, f"did not answer: {outcome}", unreachable=True)
+            elif isinstance(outcome, RolloutError):
                 raise WeightUpdateError(f"engine {replica.endpoint.url}: {outcome}")
-            if isinstance(outcome, BaseException):
+            elif isinstance(outcome, BaseException):
                 raise outcome
-            answers.append(outcome)
+            else:
+                answers[replica] = outcome
         return answers
 
     return client._thread.wait(ask_each())
 
 
 def describe_engines(client: BlockingClient) -> Engines:
-    replicas = core_of(client).pool.reachable
-    answers = ask_all(client, {replica: {"action": "describe"} for replica in replicas})
+    pool = core_of(client).pool
+    for _ in range(DESCRIBE_ATTEMPTS):
+        if answers := ask_all(client, {replica: {"action": "describe"} for replica in pool.reachable}):
+            break
+        client._thread.wait(pool.slots.wait_until_serving())
+    else:
+        raise WeightUpdateError("no engine answered when it was asked to describe its tensors")
     names = {
         replica.endpoint.dtype if replica.endpoint.dtype in ENGINE_DTYPES else own[0]["dtype"]
-        for replica, own in zip(replicas, answers, strict=True)
+        for replica, own in answers.items()
     }
     # Engines that differ, or that quantize, get the trainer's values unrounded.
     dtype = ENGINE_DTYPES.get(names.pop(), torch.float32) if len(names) == 1 else torch.float32
-    gpus = [set(answer["gpus"]) for own in answers for answer in own]
+    gpus = [set(answer["gpus"]) for own in answers.values() for answer in own]
     return Engines(dtype, set.intersection(*gpus) if gpus else set())

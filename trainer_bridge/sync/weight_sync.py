@@ -48,6 +48,7 @@ class WeightSync:
         self._temperature = temperature
         self._tolerance = tolerance
         self._route: Route | None = None
+        self._calibration: Calibration | None = None
 
     @property
     def metrics(self) -> Mapping[str, float]:
@@ -103,6 +104,8 @@ class WeightSync:
     def close(self) -> None:
         if self._route:
             self._route.close()
+        # It refers to this object, which would then keep the trainer until a collection.
+        self._calibration = None
 
     def _prove(self, name: WeightTransportName, version: int) -> WeightUpdate:
         core, self._route = core_of(self._client), None
@@ -117,9 +120,9 @@ class WeightSync:
         try:
             with noisy_weights(self._trainer, self._parent, core.model.vocab_size, self._tolerance):
                 proof = self.publish(version)
-        except WeightUpdateError:
+        except BaseException:
             # No engine is left with the noise, if that can be helped.
-            with contextlib.suppress(WeightUpdateError):
+            with contextlib.suppress(Exception):
                 self.publish(version)
             raise
         restored = self.publish(version)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollout.errors import WeightUpdateError
 from rollout_weights.group import Seat, own_seat
-from rollout_weights.memory import TransferError
+from rollout_weights.memory import Handle, TransferError
 from rollout_weights.sender import Capture, Sender, slots_of
 from rollout_weights.snapshot import Slot
 from trainer_bridge.trainer import WeightSource
@@ -110,6 +110,11 @@ def capture(worker: Any, stamp: str, with_deltas: bool) -> Capture:
         return sender.capture(worker.named_weights(sender.engine_dtype), stamp, with_deltas)
     except TransferError as error:
         raise WeightUpdateError(str(error)) from None
+
+
+def move_to_host(worker: Any) -> Handle:
+    handle: Handle = worker._sender.move_to_host()
+    return handle
 
 
 def location(worker: Any) -> str:

@@ -114,14 +114,14 @@ class WeightUpdater:
         await self._close_unused()
 
     async def _wait_for_a_replica(self) -> None:
-        """Waits until one serves, or has restarted and can get weights only from an update."""
+        """Waits until one serves, or can be reached and can get weights only from an update."""
         pool = self._pool
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RESTART_POLL):
                     return await pool.slots.wait_until_serving()
             only_by_update = self._current and not self._current.transport.can_resend
-            if only_by_update and any(not replica.state.unverified for replica in pool.reachable):
+            if only_by_update and pool.reachable:
                 return None
 
     def _replace_current(self, weights: _Weights | None) -> None:

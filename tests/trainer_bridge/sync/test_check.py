@@ -60,11 +60,15 @@ def test_a_lost_or_damaged_tensor_is_caught_and_never_served(tiny_model, tmp_pat
             client.generate([50], Sampling(max_tokens=1))
 
 
-def test_a_tensor_that_is_never_loaded_is_caught_in_the_proof_though_logprobs_pass(tiny_model, tmp_path):
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_tensor_that_is_never_loaded_is_caught_in_the_proof_though_logprobs_pass(tiny_model, tmp_path, resumed):
+    trainer = PPOTrainer(unclipped(tiny_model, learning_rate=1e-4))
+    if resumed:
+        trainer.step(uneven_batch())
     with engine_in_thread(tiny_model, torch.bfloat16) as (url, runner), BlockingClient(url) as client:
         spoil_next_loads(runner, lambda new, old: new.copy_(old))
         with pytest.raises(RolloutError, match=f"{VICTIM} kept its old values"):
-            proven(client, PPOTrainer(unclipped(tiny_model)), tmp_path, "memory", tolerance=0.24).__enter__()
+            proven(client, trainer, tmp_path, "memory", tolerance=0.24).__enter__()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -85,6 +89,34 @@ def test_200_sound_updates_raise_no_alarm(tiny_model, tmp_path, caplog):
             trainer.step(uneven_batch(version, groups=1))
             assert not weights.publish(version).left_out
         assert client.counters.engine_faults == 0 and not caplog.records
+
+
+def test_checksums_that_cover_few_tensors_vouch_for_nothing():
+    def vouches(held_count):
+        audit = Audit()
+        for seed in range(2):
+            torch.manual_seed(seed)
+            sent = {f"layers.{layer}.weight": totals_of(torch.randn(8), torch.float32) for layer in range(10)}
+            held = {name: ["float32", f"{own['float32']:x}"] for name, own in list(sent.items())[:held_count]}
+            audit.check(0, sent, [{"totals": held}])
+        return audit.vouches
+
+    assert vouches(10) and not vouches(5) and not Audit().vouches
+
+
+def test_an_engine_that_loses_a_tensor_exempts_it_for_no_other():
+    versions = [{name: {"float32": 100 * seed + len(name)} for name in ("a.weight", "bb.weight")} for seed in (1, 2)]
+
+    def check(engine, sent, **stale):
+        held = {name: ["float32", f"{stale.get(name[0], own['float32']):x}"] for name, own in sent.items()}
+        audit.check(engine, sent, [{"totals": held}])
+
+    audit = Audit()
+    check(0, versions[0], a=7)
+    for sent in versions:
+        check(1, sent)
+    with pytest.raises(RolloutError, match=r"such as a\.weight"):
+        check(0, versions[1], a=7)
 
 
 def test_checksums_follow_tensors_that_workers_join_shard_and_copy():
@@ -110,7 +142,7 @@ def test_checksums_follow_tensors_that_workers_join_shard_and_copy():
     audit = Audit()
     for seed in range(3):
         # The last also changes one of two tensors that were alike until then.
-        audit.check(*version(seed))
+        audit.check(0, *version(seed))
     for lost, held in (("attn.k", "qkv"), ("attn.o", "out"), ("experts.3.b", "w13")):
         with pytest.raises(RolloutError, match=f"1 of its tensors, such as 1.{held},"):
-            audit.check(*version(3, f"layers.1.{lost}"))
+            audit.check(0, *version(3, f"layers.1.{lost}"))

@@ -16,7 +16,7 @@ from rollout import BlockingClient, RolloutError, Sampling
 from rollout.dialects.vllm import VllmDialect
 from rollout_weights.snapshot import Snapshot
 from tests.support.gradients import unclipped, uneven_batch
-from tests.support.servers import descendants, listening_on
+from tests.support.servers import descendants, is_alive, listening_on, wait_for
 from tests.support.updates import held_totals, proven, totals_in_bfloat16
 from trainer_bridge import RayTrainer
 
@@ -128,6 +128,21 @@ def test_a_killed_engine_gets_the_current_version_even_in_mid_transfer(
         kill_engine(engines)
         assert set(client.generate([50], SAMPLING).versions) == {1} and client.counters.restarts == 2
         assert_engines_hold(client, exported)
+
+
+@pytest.mark.parametrize("transport", ["memory", "broadcast"])
+def test_an_engine_may_die_before_the_proof_and_after_the_trainer_has_ended(engines, model, tmp_path, transport):
+    with BlockingClient(engines) as client:
+        with RayTrainer(unclipped(model)) as trainer:
+            kill_engine(engines)
+            with proven(client, trainer, tmp_path, transport) as weights:
+                trainer.step(uneven_batch())
+                weights.publish(1)
+            exported = export_of(trainer, tmp_path)
+        kill_engine(engines)
+        assert set(client.generate([50], SAMPLING).versions) == {1} and client.counters.restarts == 2
+        assert_engines_hold(client, exported)
+    wait_for(lambda: not any(own.name().startswith("ray::_Relay") for own in filter(is_alive, descendants())))
 
 
 def test_a_worker_that_dies_in_mid_transfer_leaves_the_engines_on_the_version_before(engines, model, tmp_path):

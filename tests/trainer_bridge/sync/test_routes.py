@@ -1,10 +1,14 @@
 """Which route is taken, on an engine that is given by URL."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
-from rollout import BlockingClient, RolloutError
+from rollout import BlockingClient, Limits, RolloutError
 from rollout_weights import memory
+from rollout_weights.snapshot import Snapshot
 from tests.support.gradients import unclipped, uneven_batch
 from tests.support.updates import engine_in_thread, proven
 from trainer_bridge import PPOTrainer, Schedule
@@ -103,6 +107,56 @@ def test_a_gpu_that_is_full_or_fails_gives_way_to_host_memory(
     with proven(engine, PPOTrainer(unclipped(tiny_model)), tmp_path, "memory") as weights:
         assert weights.publish(1).verified
     assert "through host memory" in caplog.text and reason in caplog.text
+
+
+@pytest.mark.parametrize("transport", ["memory", "files"])
+def test_an_update_outlasts_a_load_that_fails_once(tiny_model, tmp_path, transport):
+    trainer = PPOTrainer(unclipped(tiny_model))
+    with (
+        engine_in_thread(tiny_model) as (url, runner),
+        BlockingClient(url, limits=Limits(outage_timeout=20)) as client,
+        proven(client, trainer, tmp_path, transport) as weights,
+    ):
+
+        def fail_once(model):
+            del runner._install
+            raise RuntimeError("out of memory")
+
+        runner._install = fail_once
+        assert not weights.publish(1).left_out and client.counters.engine_faults == 1
+
+
+def test_a_proof_that_is_interrupted_leaves_no_noise(tiny_model, tmp_path):
+    trainer = PPOTrainer(unclipped(tiny_model))
+    logprobs = trainer.logprobs
+
+    def fail_on_probes(token_ids, temperature):
+        if len(token_ids) > 100:
+            raise MemoryError
+        return logprobs(token_ids, temperature)
+
+    trainer.logprobs = fail_on_probes
+    with engine_in_thread(tiny_model) as (url, _):
+        with BlockingClient(url) as client, pytest.raises(MemoryError):
+            proven(client, trainer, tmp_path, "auto").__enter__()
+        with BlockingClient(url) as client:
+            assert client.score(TOKENS).logprobs == pytest.approx(logprobs(TOKENS), abs=1e-3)
+
+
+@pytest.mark.parametrize("as_on_gpus", [False, True])
+def test_the_client_keeps_the_last_version_and_not_the_trainer(engine, tiny_model, tmp_path, as_on_gpus):
+    trainer = PPOTrainer(unclipped(tiny_model))
+    with proven(engine, trainer, tmp_path, "memory") as weights:
+        route, expected = weights._route, {name: own.clone() for name, own in trainer.named_weights()}
+        route._is_on_gpus = as_on_gpus
+    reference = weakref.ref(trainer)
+    del trainer, weights
+    gc.collect()
+    assert reference() is None
+    kept = dict(Snapshot(route.deliver([None])[None], route.stamp))
+    assert kept.keys() == expected.keys() and all(own.equal(expected[name]) for name, own in kept.items())
+    engine.load_weights(tiny_model, 1)
+    assert not route._kept
 
 
 def test_an_adapter_travels_only_as_files(engine, tiny_model, tmp_path, caplog):
