@@ -88,11 +88,11 @@ def ask_all(client: BlockingClient, requests: Mapping[Replica, dict[str, Any]]) 
 
 
 def describe_engines(client: BlockingClient) -> Engines:
-    pool = core_of(client).pool
+    core = core_of(client)
     for _ in range(DESCRIBE_ATTEMPTS):
-        if answers := ask_all(client, {replica: {"action": "describe"} for replica in pool.reachable}):
+        if answers := ask_all(client, {replica: {"action": "describe"} for replica in core.pool.reachable}):
             break
-        client._thread.wait(pool.slots.wait_until_serving())
+        client._thread.wait(core.updater.wait_for_a_replica(must_serve=False))
     else:
         raise WeightUpdateError("no engine answered when it was asked to describe its tensors")
     names = {

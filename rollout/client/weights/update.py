@@ -81,7 +81,8 @@ class WeightUpdater:
                 if not rounds_left or (not self._current and len(pool.reachable) == len(pool.replicas)):
                     break
                 try:
-                    await self._wait_for_a_replica()
+                    # Where the earlier weights are gone, only another round can bring a replica back.
+                    await self.wait_for_a_replica(must_serve=not self._current or self._current.transport.can_resend)
                 except EngineError:
                     break
             raise WeightUpdateError(faults)
@@ -109,20 +110,16 @@ class WeightUpdater:
         self._pool.expect_version(replica, weights.version)
         return True
 
+    async def wait_for_a_replica(self, *, must_serve: bool) -> None:
+        """Waits until one serves, or else until one can be reached. Raises in an outage."""
+        while must_serve or not self._pool.reachable:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RESTART_POLL):
+                    return await self._pool.slots.wait_until_serving()
+
     async def close(self) -> None:
         self._replace_current(None)
         await self._close_unused()
-
-    async def _wait_for_a_replica(self) -> None:
-        """Waits until one serves, or can be reached and can get weights only from an update."""
-        pool = self._pool
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(RESTART_POLL):
-                    return await pool.slots.wait_until_serving()
-            only_by_update = self._current and not self._current.transport.can_resend
-            if only_by_update and pool.reachable:
-                return None
 
     def _replace_current(self, weights: _Weights | None) -> None:
         if self._current and self._current is not weights:

@@ -92,7 +92,7 @@ def test_a_small_step_sends_few_bytes_and_gives_the_export_bit_for_bit(engines, 
 
         # A base that differs costs that one tensor, whole.
         sparse_bytes = weights.metrics["broadcast_bytes"]
-        ray.get(relay.__ray_call__.remote(lambda own: own._shares[0].data[:64].add_(1)))
+        ray.get(relay.__ray_call__.remote(lambda own: own._shares[0].data[1024:1088].add_(1)))
         trainer.step(uneven_batch(1))
         assert not weights.publish(2).left_out and "sent again, whole" in caplog.text
         largest = 2 * max(own.numel() for own in exported.values())
@@ -105,6 +105,7 @@ def test_a_relay_that_dies_in_mid_transfer_is_replaced(engines, trainer, tmp_pat
         (relay,) = weights._route._relays.values()
         ray.get(relay.__ray_call__.remote(die_at_the_second_bucket))
         assert not weights.publish(1).left_out and client.counters.engine_faults == 0
+        assert relay not in weights._route._relays.values()
         assert_engines_hold(client, export_of(trainer, tmp_path))
 
 
