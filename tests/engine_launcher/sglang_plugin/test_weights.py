@@ -1,14 +1,20 @@
 """Weights without files on a real SGLang."""
 
 import logging
+import os
 import re
+from pathlib import Path
 from typing import ClassVar
 from urllib.parse import urlsplit
 
 import pytest
 import torch
 
+import rollout_weights
 from engine_launcher import EngineSpec, launch, ray_cluster
+from engine_launcher.kinds import command_for
+from engine_launcher.kinds.base import Command, ReplicaConfig
+from engine_launcher.processes.server import start_server
 from rollout import BlockingClient, RolloutError, single_turn
 from rollout.client.core import core_of
 from rollout.dialects.sglang import RECEIVER_ROUTE, SglangDialect
@@ -158,3 +164,35 @@ class TestWithoutThePlugin:
     def test_a_transport_that_is_named_does_not(self, client, trainer, tmp_path, transport):
         with pytest.raises(RolloutError, match="no weight receiver"), proven(client, trainer, tmp_path, transport):
             pass
+
+
+@pytest.fixture
+def url_with_two_workers(tiny_model, tmp_path):
+    """A server that the user runs, since launch() gives a CPU one worker."""
+    spec = EngineSpec(model=tiny_model, gpus=0, threads=1, dtype="float32", **engine_settings("sglang"))
+    environment = os.environ | {"PYTHONPATH": str(Path(rollout_weights.__file__).parents[1])}
+    replica = ReplicaConfig(spec, 0, tiny_model, None, "key", environment, scratch=str(tmp_path))
+
+    def command(port):
+        arguments, variables = command_for(replica, port)
+        # Without cores named for each worker, it wants a NUMA node for each.
+        core = min(os.sched_getaffinity(0))
+        variables = {**variables, "SGLANG_CPU_OMP_THREADS_BIND": f"{core}|{core}"}
+        # It uses Gloo only if it finds no NCCL, which comes with torch.
+        variables["SGLANG_NCCL_SO_PATH"] = str(tmp_path / "missing.so")
+        return Command([*arguments, "--tp-size", "2", "--disable-custom-all-reduce"], variables)
+
+    server = start_server(command, environment, tmp_path / "engine.log", spec.start_timeout)
+    yield f"http://127.0.0.1:{server.port}"
+    server.stop()
+
+
+class TestWithTwoWorkers:
+    def test_each_loads_its_shard_and_answers(self, url_with_two_workers, trainer, tmp_path):
+        with BlockingClient(url_with_two_workers, admin_key="key") as client:
+            with proven(client, trainer, tmp_path, "memory") as weights:
+                trainer.step(uneven_batch())
+                assert not weights.publish(1).left_out and weights._audit.vouches
+                assert_serves(client, trainer, 1, tmp_path)
+            first, second = client._thread.wait(ask(replica_of(client), {"action": "describe"}))
+        assert first["totals"].keys() == second["totals"].keys() and first["totals"] != second["totals"]
