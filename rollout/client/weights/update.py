@@ -115,7 +115,8 @@ class WeightUpdater:
         while must_serve or not self._pool.reachable:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RESTART_POLL):
-                    return await self._pool.slots.wait_until_serving()
+                    await self._pool.slots.wait_until_serving()
+                    return
 
     async def close(self) -> None:
         self._replace_current(None)
