@@ -15,7 +15,7 @@ import torch
 
 from rollout.errors import InputError, RolloutError, require
 from rollout.fleet import gpu_lock
-from rollout.model import local_folder, model_files, read_model_config
+from rollout.model import WEIGHT_FILES, local_folder, model_files, read_model_config
 from rollout.transformers_models import require_trust
 from trainer_bridge.algorithms.objective import Advantage, PolicyLoss
 from trainer_bridge.batch import Batch
@@ -59,7 +59,8 @@ class _Worker(NodeFiles):
         return Place(context.get_node_id(), ray.util.get_node_ip_address(), gpu_ids, cores)
 
     def commit_of(self, model: str) -> str:
-        return local_folder(model, ["config.json"]).name
+        """Downloads the model first, since workers that have joined their group time out on one that lags."""
+        return local_folder(model, ["config.json", *WEIGHT_FILES]).name
 
     def start(self, spec: TrainerSpec, local_rank: int, gpu_ids: list[str], seat: Seat | None, code: _Code) -> None:
         import ray

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,16 +27,20 @@ def write_weights(folder: Path, layout: Mapping[str, Tensor], tensors: Iterable[
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=LARGEST_FILE,
     )
-    offsets: dict[str, int] = {}
-    for file, names in split.filename_to_tensors.items():
-        offsets |= _write_header(folder / file, {name: layout[name] for name in names})
-    for name, tensor in tensors:
-        # A hole in a file would read as zeros.
-        assert (tensor.shape, tensor.dtype) == (layout[name].shape, layout[name].dtype), name
-        with (folder / split.tensor_to_filename[name]).open("r+b") as output:
-            output.seek(offsets.pop(name))
-            output.write(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    assert not offsets, sorted(offsets)
+    # Files are replaced and never overwritten, since a model may be mapped from them: even the one being written.
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as partial:
+        offsets: dict[str, int] = {}
+        for file, names in split.filename_to_tensors.items():
+            offsets |= _write_header(Path(partial, file), {name: layout[name] for name in names})
+        for name, tensor in tensors:
+            # A hole in a file would read as zeros.
+            assert (tensor.shape, tensor.dtype) == (layout[name].shape, layout[name].dtype), name
+            with Path(partial, split.tensor_to_filename[name]).open("r+b") as output:
+                output.seek(offsets.pop(name))
+                output.write(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        assert not offsets, sorted(offsets)
+        for file in split.filename_to_tensors:
+            Path(partial, file).replace(folder / file)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,13 @@ def test_tensors_of_any_dtype_and_shape_are_written_as_the_library_reads_them(tm
     }
     weight_files.write_weights(tmp_path, {name: own.to("meta") for name, own in tensors.items()}, tensors.items())
     assert_close(load_file(tmp_path / "model.safetensors"), tensors, atol=0, rtol=0)
+
+
+def test_saving_over_a_folder_changes_no_model_that_was_loaded_from_it(tiny_model, tmp_path):
+    folder, token_ids = shutil.copytree(tiny_model, tmp_path / "model"), list(range(40, 70))
+    trainer, other = (PPOTrainer(unclipped(str(folder))) for _ in range(2))
+    before = other.logprobs(token_ids)
+    trainer.step(uneven_batch())
+    trainer.save_weights(folder)
+    assert other.logprobs(token_ids) == before != trainer.logprobs(token_ids)
+    assert PPOTrainer(unclipped(str(folder))).logprobs(token_ids) == pytest.approx(trainer.logprobs(token_ids))

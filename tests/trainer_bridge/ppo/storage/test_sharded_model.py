@@ -1,5 +1,6 @@
 """Three workers, whose shards are uneven or empty, against one worker in this process."""
 
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -152,7 +153,15 @@ def test_a_worker_gives_freed_layers_back_to_the_system(three):
 
 
 def test_the_workers_outlive_a_failure_to_write(three, tmp_path):
-    (tmp_path / "model.safetensors").symlink_to("/dev/full")
-    with pytest.raises(OSError, match="No space left"):
-        three.save_weights(tmp_path)
+    def limit_files(_, size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    (tmp_path / "model.safetensors").write_text("earlier")
+    three._on_workers(limit_files, 50_000)
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            three.save_weights(tmp_path)
+    finally:
+        three._on_workers(limit_files, resource.RLIM_INFINITY)
+    assert (tmp_path / "model.safetensors").read_text() == "earlier" and not list(tmp_path.glob(".*"))
     assert len(three.logprobs(PROBE)) == len(PROBE) - 1
