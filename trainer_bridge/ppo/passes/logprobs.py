@@ -99,6 +99,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 bias_grad[part] = grad.sum(0)
             grad = grad.to(hidden.dtype)
             hidden_grad += grad @ weight[part].to(hidden.dtype)
-            if weight_grad is not None:
+            if weight_grad is not None and weight.dtype == hidden.dtype:
+                # Without a temporary, since this is a sharded worker's peak.
+                torch.mm(grad.T, hidden, out=weight_grad[part])
+            elif weight_grad is not None:
                 weight_grad[part] = grad.T @ hidden
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None
