@@ -22,7 +22,9 @@ class Updates:
         command = [sys.executable, str(ROOT / "benchmarks" / "weight_update_loop.py"), str(checkout), *arguments]
         environment = os.environ | {"PYTHONPATH": str(checkout)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))
+        # Ray's workers import from the current folder first.
+        process = subprocess.Popen(command, env=environment, cwd=checkout, text=True, **pipes)
+        self._process = stack.enter_context(process)
         for kind in TARGETS:
             self.seconds_of(kind)
 
