@@ -18,6 +18,7 @@ from rollout.transformers_models import linear_layer_names, skeleton_of
 PLUGIN_FOLDER = Path(__file__).parents[1] / "vllm_plugin"
 PLUGIN_NAME = "rollout"
 CPU_WORKER = "rollout_vllm_cpu_worker.RepackingWorker"
+DENSE_CPU_WORKER = "rollout_vllm_dense_worker.InPlaceWorker"
 WEIGHT_RECEIVER = "rollout_vllm_weights.WeightReceiver"
 ALWAYS_TIED = ("gemma2", "gemma3n", "gemma3n_text", "cohere", "cohere2", "cohere2_moe")
 # The only limits that vLLM accepts.
@@ -137,6 +138,9 @@ def _cpu_arguments(replica: ReplicaConfig) -> list[str]:
         arguments.append("--no-enable-prefix-caching")
     if any(text.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
         arguments += ["--worker-cls", CPU_WORKER]
+    elif spec.plugin and not (spec.lora_rank or text.get("kv_lora_rank") or _has_linear_attention(config)):
+        # Those derive further tensors from their weights, which only vLLM's own reload renews.
+        arguments += ["--worker-cls", DENSE_CPU_WORKER]
     if text.get("kv_lora_rank"):
         # Its rotary kernel misreads queries that have a dimension for heads, as those of latent attention do.
         arguments += ["--compilation-config", '{"custom_ops": ["all", "-rotary_embedding"]}']
