@@ -19,6 +19,8 @@ from engine_launcher import EngineSpec, launch
 from trainer_bridge import PPOTrainer, TrainerSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# vLLM spins for a second after its last call, which would take a core from the other checkout.
+SETTLING_SECONDS = 1.5
 
 
 def current_updates(client, trainer, folder, name):
@@ -65,6 +67,7 @@ def main(checkout: str, python: str, *transport: str) -> None:
             with torch.no_grad():
                 for weight in trainer.policy.model.parameters():
                     weight.mul_(1.001)
+            time.sleep(SETTLING_SECONDS)
             start = time.perf_counter()
             update = transfer(version) if line.strip() == "transfer" else weights.publish(version)
             print(time.perf_counter() - start, file=results, flush=True)

@@ -25,6 +25,8 @@ ALWAYS_TIED = ("gemma2", "gemma3n", "gemma3n_text", "cohere", "cohere2", "cohere
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # Its own limits of 4 and 128 are for servers that strangers use.
 STOP_LIMITS = {"VLLM_MAX_STOP_STRINGS": "1024", "VLLM_MAX_STOP_TOKEN_IDS": "65536"}
+# glibc keeps freed memory, as the tcmalloc that vLLM recommends does. Otherwise page faults double a reload's time.
+CPU_MEMORY = {"VLLM_CPU_KVCACHE_SPACE": "2", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 MAX_TOP_K = 1024
 DATA_PARALLEL = ("--data-parallel-size", "-dp")
 # Each of these multiplies the GPUs that an engine needs.
@@ -101,7 +103,7 @@ def command(replica: ReplicaConfig, port: int) -> Command:
     else:
         arguments += _cpu_arguments(replica)
         environment["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
-        environment["VLLM_CPU_KVCACHE_SPACE"] = replica.environment.get("VLLM_CPU_KVCACHE_SPACE", "2")
+        environment |= {name: replica.environment.get(name, value) for name, value in CPU_MEMORY.items()}
     if spec.plugin or replica.api_key or CPU_WORKER in arguments:
         paths = [replica.environment.get("PYTHONPATH"), str(PLUGIN_FOLDER)]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -6,7 +6,9 @@ no checksum can be taken. This keeps the matrices, for one more copy of them in 
 
 from typing import Any
 
+import torch
 from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 PLAIN_METHODS = {"UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"}
@@ -26,7 +28,10 @@ class InPlaceWorker(CPUWorker):
             super().reload_weights(*arguments, **options)
             return
         model.load_weights(options["weights_iterator"])
+        has_head = any(isinstance(layer, ParallelLMHead) for layer in layers)
         for layer in layers:
-            # Dropped first, so that the new packed copy takes its memory.
-            layer.cpu_linear = None
-            layer.quant_method.process_weights_after_loading(layer)
+            # This drops the packed copy, whose memory the new one then takes.
+            layer.cpu_linear = torch.nn.functional.linear
+            # Embeddings beside a head are only looked up.
+            if not (has_head and type(layer) is VocabParallelEmbedding):
+                layer.quant_method.process_weights_after_loading(layer)
