@@ -67,7 +67,7 @@ async def test_a_checked_update_on_the_embedded_engine(tmp_path, family, setting
 
 
 def update_through_memory(engines, model, folder, tolerance):
-    """Returns the share of the engine's tensors the checksums cover."""
+    """Returns the share of the engine's tensors that the checksums cover."""
     trainer = PPOTrainer(unclipped(model, learning_rate=0.01))
     with BlockingClient(engines) as client, proven(client, trainer, folder, "memory", tolerance) as weights:
         for version in (1, 2):
@@ -101,4 +101,6 @@ async def test_checked_updates_on_vllm(tmp_path, family):
             for version in (1, 2):
                 folder, tolerance = tmp_path / str(version), tolerance_for(dtype)
                 await gap_of_a_checked_update(client, trainer, folder, version, tolerance)
-        assert await asyncio.to_thread(update_through_memory, engines, model, tmp_path, None) > 0
+        covered = await asyncio.to_thread(update_through_memory, engines, model, tmp_path, None)
+        print(f"{family}: checksums cover {covered:.0%}")
+        assert covered > 0

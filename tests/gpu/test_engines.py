@@ -84,7 +84,7 @@ def test_an_update_takes_effect(engines, trainer, tmp_path, caplog, transport):
             f"logprob gap {gap:.2g}, calibrated gap {calibrated:.2g}"
         )
         assert not update.left_out and set(after.versions) == {1}
-        assert any(weights._audit._sources.values()), "checksums cover no tensor"
+        assert weights._audit.vouches, "checksums cover too few tensors"
         assert gap < LIMIT < gap_to(before, trainer.logprobs)
     # NCCL needs two GPUs. Anything else, such as CUDA IPC that gave way to host memory, is a fault.
     assert all("broadcast with Gloo" in record.message for record in caplog.records), caplog.text
