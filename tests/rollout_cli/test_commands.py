@@ -223,6 +223,8 @@ def test_the_quickstart_takes_checked_steps(tmp_path, kind):
 @pytest.mark.vllm
 def test_vllms_stale_output_head_is_caught_even_at_the_half_precision_tolerance(tiny_model, tmp_path):
     overrides = ["engine.untie_embeddings=false", "probe_tolerance=0.15", *engine_overrides("vllm")]
+    # Only vLLM's own reload has the fault.
+    overrides += ["weight_transport=files"]
     overrides += [f"model={tiny_model}", "engine.max_model_len=128"]
     result = rollout("train", "quickstart", "--out", tmp_path, *overrides)
     assert result.returncode == 1 and "differ from the trainer's" in result.stderr and "tied" in result.stderr

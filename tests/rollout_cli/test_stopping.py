@@ -102,7 +102,8 @@ def test_sigterm_to_every_process_of_a_job_saves_the_last_step_and_leaves_nothin
         f"step-{metrics_of(tmp_path)[-1]['step']:06d}"
     ]
     wait_for(lambda: not any(map(is_alive, family)) and not with_tmpdir(temporary), 30)
-    assert len(folders) >= 3 and not any(folder.exists() for folder in [*folders, *temporary.glob("rollout-*")])
+    left = {own: sorted(own.rglob("*")) for own in [*folders, *temporary.glob("rollout-*")] if own.exists()}
+    assert len(folders) >= 3 and not left, f"{left}\n{errors}"
 
 
 def test_sigkill_while_ray_starts_leaves_nothing(tiny_model, tmp_path, temporary):
