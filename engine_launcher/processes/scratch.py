@@ -8,28 +8,30 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engine_launcher.processes import janitor
-from rollout.runtime.scratch import locked_folder
+from rollout.runtime.scratch import create_locked, new_path
 from rollout.runtime.signals import children_ignoring_sigterm
 
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None, label: str = "") -> Iterator[Path]:
     """A folder that is deleted when the block ends, or when this process dies."""
-    with locked_folder(parent, label) as folder:
-        # Without a mark, or another janitor could kill this one before its work.
-        environment = {name: value for name, value in os.environ.items() if name != janitor.MARK}
-        with children_ignoring_sigterm():
-            process = subprocess.Popen(
-                [sys.executable, "-P", janitor.__file__, str(folder)],
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
+    folder = new_path(parent, label)
+    # Without a mark, or another janitor could kill this one before its work.
+    environment = {name: value for name, value in os.environ.items() if name != janitor.MARK}
+    # Before the folder exists, since this process may be killed while the janitor starts.
+    with children_ignoring_sigterm():
+        process = subprocess.Popen(
+            [sys.executable, "-P", janitor.__file__, str(folder)],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+    with contextlib.ExitStack() as stack:
         try:
             # It forks, and only its child stays.
             process.wait()
-            yield folder
+            yield stack.enter_context(create_locked(folder))
         finally:
             # Not only the pipe's end: a process forked from this one holds that open.
             process.communicate(b"\n")

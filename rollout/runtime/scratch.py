@@ -6,6 +6,7 @@ The owner holds a lock on a file inside, which the kernel releases however it en
 import contextlib
 import fcntl
 import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -17,12 +18,20 @@ PREFIX = "rollout-"
 LOCK_FILE = f".owner-{socket.gethostname()}"
 
 
-@contextlib.contextmanager
-def locked_folder(parent: Path | None = None, label: str = "") -> Iterator[Path]:
+def locked_folder(parent: Path | None = None, label: str = "") -> contextlib.AbstractContextManager[Path]:
     """A new private folder in `parent`, or in the temporary directory. Ownerless ones there are deleted first."""
-    parent = parent or Path(tempfile.gettempdir())
-    _clear_ownerless(parent)
-    folder = Path(tempfile.mkdtemp(prefix=PREFIX + label, dir=parent))
+    return create_locked(new_path(parent, label))
+
+
+def new_path(parent: Path | None, label: str) -> Path:
+    # Short, since Ray's sockets lie below it.
+    return Path(parent or tempfile.gettempdir(), PREFIX + label + secrets.token_urlsafe(6)).absolute()
+
+
+@contextlib.contextmanager
+def create_locked(folder: Path) -> Iterator[Path]:
+    _clear_ownerless(folder.parent)
+    folder.mkdir(mode=0o700)
     with contextlib.ExitStack() as stack:
         stack.callback(_delete, folder)
         lock = stack.enter_context((new := folder / ".owner").open("w"))
