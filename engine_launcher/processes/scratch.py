@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engine_launcher.processes import janitor
+from rollout.errors import LaunchError
 from rollout.runtime.scratch import create_locked, new_path
 from rollout.runtime.signals import children_ignoring_sigterm
 
@@ -29,8 +30,9 @@ def scratch_folder(parent: Path | None = None, label: str = "") -> Iterator[Path
         )
     with contextlib.ExitStack() as stack:
         try:
-            # It forks, and only its child stays.
-            process.wait()
+            # It forks, and only its child stays. Until then, Ray kills it a moment before an actor that is ending.
+            if process.wait() < 0:
+                raise LaunchError("the process that deletes temporary files was killed as it started: try again")
             yield stack.enter_context(create_locked(folder))
         finally:
             # Not only the pipe's end: a process forked from this one holds that open.
